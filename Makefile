@@ -1,0 +1,71 @@
+# Each target sets up what it needs in .venv. Python 3.11 or later, make and cc must be there.
+PYTHON ?= python3
+VENV ?= .venv
+VLLM ?= $(shell sed -n 's/^vllm_version *= *"\(.*\)".*/\1/p' ascend_ref/versions.toml)
+WORKERS ?= 2
+NOTEBOOKS ?= notebooks
+
+BIN := $(abspath $(VENV))/bin
+RUNTIME := $(VENV)/.runtime-$(VLLM)
+DEV := $(VENV)/.dev-$(VLLM)
+# Without bytecode, importing vLLM takes three times as long.
+INSTALL := "$(BIN)/uv" pip install --python "$(BIN)/python" --compile-bytecode -e . vllm==$(VLLM)
+RUN := PATH="$(BIN):$$PATH"
+# Starting engines takes most of the tests' time and uses one core, so files run side by side.
+PYTEST := $(RUN) OMP_NUM_THREADS=1 pytest --nbval -n $(WORKERS) --dist loadfile
+
+.PHONY: help demo install test lint docs lab bench export absorb format record
+
+help:
+	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 15
+
+demo: $(RUNTIME) ## chat with a small model
+	$(RUN) python -m tools.demo
+
+install: $(DEV) ## set up .venv with the development tools
+
+test: lint docs ## everything that CI checks
+	$(PYTEST) --durations 15 $(ARGS)
+
+lint: $(DEV) ## the export check, ruff and mypy
+	$(RUN) python -m tools.literate check
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+
+docs: $(DEV) ## build the book in _build/html
+	$(RUN) sphinx-build -W --fresh-env --quiet -d _build/doctrees . _build/html
+
+lab: $(DEV) ## open the chapters in JupyterLab
+	mkdir -p "$(VENV)/share/jupyter/lab/settings"
+	cp tools/lab.json "$(VENV)/share/jupyter/lab/settings/overrides.json"
+	$(RUN) jupyter lab --ip 127.0.0.1 --LabApp.default_url=/lab/tree/notebooks $(ARGS)
+
+bench: $(DEV) ## measure speed beside the peers, and redraw docs/performance.md
+	$(RUN) python -m benchmarks $(ARGS)
+
+export: $(DEV) ## write the package from the notebooks
+	$(RUN) python -m tools.literate export
+
+absorb: $(DEV) ## carry edits made in the package back to the notebooks
+	$(RUN) python -m tools.literate absorb
+
+format: $(DEV) ## format every cell and every Python file
+	$(RUN) python -m tools.literate format
+	$(RUN) ruff format
+
+record: export ## run NOTEBOOKS and store their outputs and figures
+	$(PYTEST) --record $(NOTEBOOKS)
+
+$(VENV)/bin/uv:
+	$(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet uv
+
+$(RUNTIME): pyproject.toml ascend_ref/versions.toml | $(VENV)/bin/uv
+	rm -f "$(VENV)"/.runtime-* "$(VENV)"/.dev-*
+	$(INSTALL)
+	touch $@
+
+$(DEV): $(RUNTIME) docs/requirements.txt
+	$(INSTALL) --group dev -r docs/requirements.txt
+	touch $@

@@ -21,12 +21,12 @@ def is_chapter(page: str) -> bool:
     return page.startswith("notebooks/")
 
 
-def substitute(text: str, values: dict[str, str], page: str, first_line: int) -> str:
+def substitute(text: str, values: dict[str, str], page: str, lines_above: int) -> str:
     """MyST substitutes in prose alone, and passes over URLs and code without a warning."""
 
     def value(match: re.Match[str]) -> str:
         if match[1] not in values:
-            line = first_line + text.count("\n", 0, match.start()) + 1
+            line = lines_above + text.count("\n", 0, match.start()) + 1
             logger.warning(f"unknown substitution {match[1]}", location=(page, line))
         return values.get(match[1], match[1])
 
@@ -41,7 +41,8 @@ def read_page(text: str) -> Any:
     missing = {cell.id for cell in records.unrecorded(notebook)}
     for cell, line in zip(notebook.cells, notebook.metadata.source_map, strict=True):
         if cell.cell_type == "markdown":
-            cell.source = substitute(cell.source, env.config.myst_substitutions, page, line)
+            above = text.count("\n", 0, text.find(cell.source))
+            cell.source = substitute(cell.source, env.config.myst_substitutions, page, above)
         elif cell.id in missing:
             logger.warning("no recorded output: run `make record`", location=(page, line))
     if is_chapter(page):

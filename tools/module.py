@@ -103,8 +103,11 @@ class Module:
         matcher = difflib.SequenceMatcher(
             None, [self.rows[i][0] for i in old], [lines[j] for j in new], autojunk=False
         )
-        found = {}
-        for _, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
+        found: dict[int, int] = {}
+        for tag, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
+            if tag == "equal":
+                found.update(zip(new[new_start:new_stop], old[old_start:old_stop], strict=True))
+                continue
             # Changed lines are matched a paragraph at a time, since cells meet at blank lines.
             at = max(min(old_start, old_stop - 1), 0)
             for position in range(new_start, new_stop):

@@ -1,0 +1,60 @@
+# Exported from notebooks/operators/01_contracts.md; last synced as f7e21b32f075.
+"""Every operator the backend calls, under torch_npu's name and signature, on any device."""
+
+from ascend_ref.ops.attention import (
+    npu_fused_infer_attention_score,
+    npu_fused_infer_attention_score_out,
+    npu_scatter_pa_kv_cache,
+)
+from ascend_ref.ops.layers import (
+    ND,
+    NZ,
+    embedding,
+    linear,
+    npu_add_rms_norm,
+    npu_format_cast,
+    npu_mrope,
+    npu_rms_norm,
+    npu_swiglu,
+)
+from ascend_ref.ops.operator import OPERATORS, ContractError, Operator, card_rules, count_calls
+from ascend_ref.ops.quantization import (
+    npu_convert_weight_to_int4pack,
+    npu_dynamic_quant,
+    npu_quant_matmul,
+    npu_quantize,
+    npu_trans_quant_param,
+    npu_weight_quant_batchmatmul,
+    pack_quantized,
+)
+from ascend_ref.ops.sampling import argmax, draw, npu_top_k_top_p
+
+__all__ = [
+    "ND",
+    "NZ",
+    "OPERATORS",
+    "ContractError",
+    "Operator",
+    "argmax",
+    "card_rules",
+    "count_calls",
+    "draw",
+    "embedding",
+    "linear",
+    "npu_add_rms_norm",
+    "npu_convert_weight_to_int4pack",
+    "npu_dynamic_quant",
+    "npu_format_cast",
+    "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_out",
+    "npu_mrope",
+    "npu_quant_matmul",
+    "npu_quantize",
+    "npu_rms_norm",
+    "npu_scatter_pa_kv_cache",
+    "npu_swiglu",
+    "npu_top_k_top_p",
+    "npu_trans_quant_param",
+    "npu_weight_quant_batchmatmul",
+    "pack_quantized",
+]

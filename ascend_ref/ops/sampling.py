@@ -1,0 +1,43 @@
+# Exported from notebooks/operators/01_contracts.md; last synced as 997a75d1fa11.
+"""Contracts of the operators that turn logits into tokens."""
+
+import torch
+from torch import Tensor
+
+from ascend_ref.ops import formulas
+from ascend_ref.ops.operator import FLOATS, operator, require, within
+
+
+def check_logits(logits: Tensor) -> None:
+    require(logits.dtype in FLOATS, "logits are half or float32")
+    require(logits.ndim == 2 and logits.shape[1], "logits are [B, vocabulary]")
+
+
+@operator(formulas.argmax, formulas.argmax, card=formulas.argmax)
+def argmax(logits: Tensor) -> None:
+    """Returns the int32 index of each row's first maximum."""
+    check_logits(logits)
+
+
+@operator(formulas.draw, formulas.draw, card=formulas.draw)
+def draw(logits: Tensor, uniform: Tensor) -> None:
+    """Returns, as int32, the token at which each row's running probability reaches `uniform`.
+
+    A token at minus infinity is never drawn, unless the row has no other.
+    """
+    check_logits(logits)
+    require(logits.dtype == uniform.dtype == torch.float32, "logits and uniforms are float32")
+    require(uniform.shape == logits.shape[:1], "there is one uniform for each row")
+
+
+@operator(formulas.npu_top_k_top_p, formulas.npu_top_k_top_p)
+def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> None:
+    """Returns the logits, with those outside the top k and then the top p at minus infinity."""
+    check_logits(logits)
+    require(p is not None or k is not None, "p or k is given")
+    rows, vocabulary = logits.shape
+    if p is not None:
+        require(p.shape == (rows,) and p.dtype == logits.dtype, "p is [B] in the logits' dtype")
+    if k is not None:
+        require(k.shape == (rows,) and k.dtype == torch.int32, "k is int32 [B]")
+        require(within(k, 1, min(vocabulary, 1024) + 1), "k is 1 to 1024, within the vocabulary")

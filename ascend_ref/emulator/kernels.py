@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/04_emulator.md; last synced as 80de8e89b062.
+# Exported from notebooks/devices/04_emulator.md; last synced as 43f40ca08636.
 """Stand between torch's dispatcher and each of torch_npu's kernels."""
 
 import warnings
@@ -138,7 +138,7 @@ class Kernel:
         step = Step(self.name, function, on_host(args), on_host(kwargs), outputs, [])
         if card.tape is not None:
             used = tensors((args, kwargs, results))
-            storages = [tensor.untyped_storage() for tensor in used if not tensor.is_cpu]
+            storages = [t.untyped_storage() for t in used if t.numel() and not t.is_cpu]
             # A storage that cannot be resized borrows its memory, and says nothing of its owner.
             step.memory = [(s.data_ptr(), weakref.ref(s)) for s in storages if s.resizable()]
             card.tape.append(step)

@@ -23,6 +23,7 @@ nb_custom_formats = {".md": "tools.book.read_page"}
 
 html_theme = "furo"
 html_title = project
+pygments_dark_style = "github-dark"
 html_show_copyright = False
 html_static_path = ["docs/_static"]
 html_css_files = ["book.css"]

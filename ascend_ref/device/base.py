@@ -1,0 +1,70 @@
+# Exported from notebooks/devices/01_devices.md; last synced as d01da69a642b.
+"""What the layers and the runner need from a device, beyond its operators."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+
+class Graph(Protocol):
+    """A recorded run of operator calls. Only its attention lengths can change afterwards."""
+
+    def begin(self) -> None: ...
+    def end(self) -> None: ...
+    def attend(self, *args: Any, **kwargs: Any) -> None:
+        """Record one call of attention's `.out` overload."""
+
+    def replay(self, query_ends: list[int], kv_lengths: list[int]) -> None: ...
+
+
+class Device(ABC):
+    label: str  # for the log
+    type: str  # of its torch tensors
+    dispatch_key: str
+    collectives: str
+    dtypes: tuple[torch.dtype, ...]  # the first is the default
+    pins_memory: bool
+    graph_tokens: int  # the largest step that is worth a graph
+
+    @abstractmethod
+    def activate(self, index: int) -> None:
+        """Take the device. Only a worker does, since a process cannot fork afterwards."""
+
+    @abstractmethod
+    def mark(self) -> Callable[[], None]:
+        """Return a function that waits for all the work launched so far."""
+
+    @abstractmethod
+    def pack(self, weight: torch.Tensor, *, also_table: bool) -> torch.Tensor:
+        """The weight in the layout that matrix products like. A table must stay indexable."""
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Memory for the KV cache."""
+
+    @abstractmethod
+    def peak_bytes(self, forward: Callable[[], object]) -> int:
+        """The most memory that `forward` holds at once, beyond what was already in use."""
+
+    @abstractmethod
+    def spare_bytes(self, utilization: float) -> int:
+        """What the engine may still take, if it is to own this share of the device."""
+
+    def default_cache_bytes(self, spare: int, one_request: int) -> int:
+        """How much of `spare` the KV cache takes when the user has named no share."""
+        return spare
+
+    @abstractmethod
+    def capturing(self) -> AbstractContextManager[object]:
+        """The context in which graphs are recorded."""
+
+    @abstractmethod
+    def graph(self) -> Graph:
+        """An empty graph. All of them share one memory pool."""
+
+    @abstractmethod
+    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Name a graph's intermediate tensor without keeping its memory from the pool."""

@@ -1,0 +1,90 @@
+# Exported from notebooks/devices/01_devices.md; last synced as 380880886787.
+"""The CPU, made to behave like a card."""
+
+import math
+import mmap
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import psutil
+import torch
+
+from ascend_ref import ops
+from ascend_ref.device.base import Device, Graph
+from ascend_ref.host.graph import HostGraph, Pool
+
+MODEST_CACHE_BYTES = 2 << 30
+
+
+class RecordedCalls:
+    def __init__(self, pool: Pool) -> None:
+        self.graph, self.pool = HostGraph(), pool
+
+    def begin(self) -> None:
+        self.graph.capture_begin(self.pool)
+
+    def end(self) -> None:
+        self.graph.capture_end()
+
+    def attend(self, *args: Any, **kwargs: Any) -> None:
+        ops.npu_fused_infer_attention_score_out(*args, **kwargs)
+
+    def replay(self, query_ends: list[int], kv_lengths: list[int]) -> None:
+        self.graph.update(actual_seq_lengths=query_ends, actual_seq_lengths_kv=kv_lengths)
+        self.graph.replay()
+
+
+class HostDevice(Device):
+    type = "cpu"
+    dispatch_key = "CPU"
+    collectives = "gloo"
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    pins_memory = False
+    graph_tokens = 64
+
+    def __init__(self, label: str) -> None:
+        self.label, self.pool = label, Pool()
+
+    def activate(self, index: int) -> None:
+        """The CPU is already ours."""
+
+    def mark(self) -> Callable[[], None]:
+        return lambda: None  # a launch returns when its work is done
+
+    def pack(self, weight: torch.Tensor, *, also_table: bool) -> torch.Tensor:
+        return ops.npu_format_cast(weight, ops.NZ)
+
+    def capturing(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def graph(self) -> Graph:
+        return RecordedCalls(self.pool)
+
+    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        # Fresh pages read as zero, and cost nothing until a token is written to them.
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+    def peak_bytes(self, forward: Callable[[], object]) -> int:
+        # Recording allocates all that running would, and computes nothing.
+        recording = RecordedCalls(Pool())
+        recording.begin()
+        try:
+            forward()
+        finally:
+            recording.end()
+        return recording.pool.nbytes
+
+    def spare_bytes(self, utilization: float) -> int:
+        from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
+
+        machine, ours = psutil.virtual_memory(), psutil.Process().memory_info().rss
+        total = min(machine.total, get_cgroup_memory_limit() or machine.total)
+        return int(min(total * utilization - ours, machine.available))
+
+    def default_cache_bytes(self, spare: int, one_request: int) -> int:
+        return min(spare, max(one_request, min(spare // 4, MODEST_CACHE_BYTES)))

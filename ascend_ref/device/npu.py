@@ -1,0 +1,67 @@
+# Exported from notebooks/devices/01_devices.md; last synced as c3acb0acc076.
+"""An Ascend card, through torch_npu. The emulator runs this same class."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch_npu
+
+from ascend_ref import ops
+from ascend_ref.device.acl_graph import AclGraph, borrow
+from ascend_ref.device.base import Device, Graph
+
+
+class NpuDevice(Device):
+    type = "npu"
+    dispatch_key = "PrivateUse1"
+    collectives = "hccl"
+    dtypes = (torch.bfloat16, torch.float16)
+    pins_memory = True
+    graph_tokens = 256
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def activate(self, index: int) -> None:
+        torch_npu.npu.set_device(index)
+        torch_npu.npu.config.allow_internal_format = True  # or a cast to NZ does nothing
+        self.pool = torch_npu.npu.graph_pool_handle()
+        self.capture_stream, self.update_stream = torch_npu.npu.Stream(), torch_npu.npu.Stream()
+
+    def mark(self) -> Callable[[], None]:
+        event = torch_npu.npu.Event()
+        event.record()
+        return lambda: event.synchronize()
+
+    def pack(self, weight: torch.Tensor, *, also_table: bool) -> torch.Tensor:
+        return weight if also_table else ops.npu_format_cast(weight, ops.NZ)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device="npu")
+
+    def peak_bytes(self, forward: Callable[[], object]) -> int:
+        torch_npu.npu.reset_peak_memory_stats()
+        before = torch_npu.npu.memory_allocated()
+        forward()
+        return int(torch_npu.npu.max_memory_allocated() - before)
+
+    def spare_bytes(self, utilization: float) -> int:
+        torch_npu.npu.empty_cache()
+        free, total = torch_npu.npu.mem_get_info()
+        # Leave the share that was not given to us free, whoever else is on the card.
+        ours = torch_npu.npu.memory_reserved()
+        return int(min(total * utilization - ours, free * utilization))
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        torch_npu.npu.synchronize()
+        with torch_npu.npu.stream(self.capture_stream):  # the default stream cannot capture
+            yield
+        torch_npu.npu.synchronize()
+
+    def graph(self) -> Graph:
+        return AclGraph(self.pool, self.update_stream)
+
+    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        return borrow(tensor)

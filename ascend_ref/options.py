@@ -1,0 +1,141 @@
+# Exported from notebooks/engine/03_options.md; last synced as fa48950cf19b.
+"""Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
+
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from vllm import envs
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config.utils import is_runtime_default
+from vllm.exceptions import VLLMValidationError
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import SamplingParams
+
+BLOCK_SIZE = 128
+
+
+def set_defaults(config: VllmConfig) -> None:
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = "ascend_ref.worker.Worker"
+    if not config.cache_config.user_specified_block_size:
+        config.cache_config.block_size = BLOCK_SIZE
+
+    graphs = config.compilation_config
+    if is_runtime_default(graphs.cudagraph_mode) and config.optimization_level > 0:
+        graphs.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    if is_runtime_default(graphs.mode):
+        # vLLM drops a piecewise mode unless it believes that its compiler will do the splitting.
+        piecewise = graphs.cudagraph_mode in (
+            CUDAGraphMode.PIECEWISE,
+            CUDAGraphMode.FULL_AND_PIECEWISE,
+        )
+        graphs.mode = CompilationMode.VLLM_COMPILE if piecewise else CompilationMode.NONE
+
+
+# Each row: where the option lives in VllmConfig, the values that we honour, and the reason.
+NOT_BUILT = "it is not built in this backend"
+CUDA_ONLY = "it selects or tunes a CUDA kernel"
+NO_COMPILER = "this backend captures ACL graphs without torch.compile"
+ENGINE_LIMITS: list[tuple[str, Sequence[object], str]] = [
+    ("cache_config.block_size", [128, 256, 384, 512], "paged attention takes only these"),
+    ("cache_config.cache_dtype", ["auto", "float16", "bfloat16"], "a card has no FP8"),
+    ("cache_config.prefix_match_unit", [None], NOT_BUILT),
+    ("cache_config.kv_sharing_fast_prefill", [False], NOT_BUILT),
+    ("cache_config.kv_offloading_size", [None], NOT_BUILT),
+    ("cache_config.kv_cache_dtype_skip_layers", [[]], NOT_BUILT),
+    ("compilation_config.mode", [CompilationMode.NONE, CompilationMode.VLLM_COMPILE], NO_COMPILER),
+    ("compilation_config.backend", ["eager"], NO_COMPILER),
+    ("compilation_config.compile_sizes", [None, []], NO_COMPILER),
+    ("compilation_config.inductor_passes", [{}], NO_COMPILER),
+    ("attention_config.backend", [None], CUDA_ONLY),
+    ("attention_config.flash_attn_version", [None], CUDA_ONLY),
+    ("attention_config.use_non_causal", [False], NOT_BUILT),
+    ("kernel_config.linear_backend", ["auto"], CUDA_ONLY),
+    ("kernel_config.monokernel", [False], CUDA_ONLY),
+    ("model_config.use_fp64_gumbel", [False], "the sampler draws no Gumbel noise"),
+]
+
+MUST_BE_OFF: dict[str, object] = {
+    "lora_config": None,
+    "speculative_config": None,
+    "model_config.quantization": None,
+    "model_config.runner_type": "generate",
+    "model_config.enable_prompt_embeds": False,
+    "model_config.enable_trace_replay": False,
+    "model_config.return_sampling_mask": False,
+    "model_config.masked_token_ids": None,
+    "parallel_config.tensor_parallel_size": 1,
+    "parallel_config.pipeline_parallel_size": 1,
+    "parallel_config.data_parallel_size": 1,
+    "parallel_config.prefill_context_parallel_size": 1,
+    "parallel_config.enable_dbo": False,
+    "parallel_config.enable_fault_tolerance": False,
+    "offload_config.uva.cpu_offload_gb": 0,
+    "offload_config.prefetch.offload_group_size": 0,
+    "observability_config.cudagraph_metrics": False,
+    "observability_config.enable_layerwise_nvtx_tracing": False,
+    "aux_output_config.enable_return_routed_experts": False,
+    "profiler_config.profiler": None,
+    "kv_transfer_config": None,
+    "ec_transfer_config": None,
+    "weight_transfer_config": None,
+    "watermark_config": None,
+    "diffusion_config": None,
+    "additional_config": {},
+}
+ENGINE_LIMITS += [(option, [off], NOT_BUILT) for option, off in MUST_BE_OFF.items()]
+
+UNSUPPORTED_MODELS = {
+    "is_hybrid": "state-space layers",
+    "is_attention_free": "state-space layers",
+    "is_encoder_decoder": "an encoder and a decoder",
+    "is_multimodal_model": "image, audio or video inputs",
+    "is_moe": "a mixture of experts",
+    "use_mla": "latent attention (MLA)",
+    "attention_chunk_size": "chunked local attention",
+}
+UNSUPPORTED_VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_COMPUTE_NANS_IN_LOGITS")
+
+
+def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
+    """Refuse to start, naming every problem at once."""
+    limits = [*ENGINE_LIMITS, ("model_config.dtype", dtypes, "this device takes only these")]
+    problems = [
+        f"{option} must be {' or '.join(map(str, honoured))}: {reason}"
+        for option, honoured, reason in limits
+        if attrgetter(option)(config) not in honoured
+    ]
+    problems += [
+        f"{config.model_config.architecture} has {feature}: {NOT_BUILT}"
+        for flag, feature in UNSUPPORTED_MODELS.items()
+        if getattr(config.model_config, flag)
+    ]
+    problems += [f"{name}: {NOT_BUILT}" for name in UNSUPPORTED_VARIABLES if getattr(envs, name)]
+    if problems:
+        raise ValueError("ascend_ref cannot honour this configuration:\n- " + "\n- ".join(problems))
+
+
+UNSUPPORTED_FIELDS = ("prompt_logprob_token_ids", "thinking_token_budget")
+
+
+def check_request(params: SamplingParams | PoolingParams) -> None:
+    """Refuse one request, before it reaches the engine. The server answers with a 400."""
+    if isinstance(params, PoolingParams):
+        return
+    for name in UNSUPPORTED_FIELDS:
+        if getattr(params, name) is not None:
+            raise VLLMValidationError(f"{name} is refused: {NOT_BUILT}", parameter=name)
+    if params.routed_experts_prompt_start:
+        raise VLLMValidationError(f"routed_experts_prompt_start is refused: {NOT_BUILT}")
+    if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
+        raise VLLMValidationError("logit_bias holds NaN", parameter="logit_bias")
+    if params.allowed_token_ids:
+        banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
+        banned |= params.all_stop_token_ids if params.min_tokens else set()
+        if banned.issuperset(params.allowed_token_ids):
+            raise VLLMValidationError(
+                "bad_words or min_tokens forbid every one of allowed_token_ids",
+                parameter="allowed_token_ids",
+            )

@@ -1,0 +1,110 @@
+# Exported from notebooks/engine/02_plugin.md; last synced as cb160d394ea9.
+"""What vLLM asks about the hardware before it builds an engine."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.platforms import Platform, PlatformEnum
+
+from ascend_ref.device.current import current_device
+
+if TYPE_CHECKING:  # vLLM loads this module while its own are still half imported
+    from vllm.config import VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
+    from vllm.config.kernel import IrOpPriorityConfig
+    from vllm.inputs import EngineInput
+    from vllm.pooling_params import PoolingParams
+    from vllm.sampling_params import SamplingParams
+
+logger = init_logger("vllm.ascend_ref")
+device = current_device()
+
+
+class AscendPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = device.type
+    dispatch_key = device.dispatch_key
+    dist_backend = device.collectives
+    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return list(device.dtypes)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return device.label
+
+    @classmethod
+    def set_device(cls, target: torch.device) -> None:
+        device.activate(target.index or 0)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return device.pins_memory
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's compiled kernels are CUDA's. We need none of them."""
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        import_module("ascend_ref.layers.fused")
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: VllmConfig) -> IrOpPriorityConfig:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        fused = ("rms_norm", "fused_add_rms_norm", "rotary_embedding")
+        return IrOpPriorityConfig.with_default(
+            ["native"], **{name: ["ascend", "native"] for name in fused}
+        )
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        return "ascend_ref.layers.attention.AscendAttentionBackend"
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    def get_cudagraph_capture_defaults(self, vllm_config: VllmConfig) -> CUDAGraphCaptureDefaults:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        most = device.graph_tokens
+        return CUDAGraphCaptureDefaults(
+            max_prefill_tokens=most, max_decode_requests=most, max_decode_tokens=most
+        )
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from ascend_ref import options
+
+        options.set_defaults(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        from ascend_ref import options
+
+        if vllm_config.model_config is not None:
+            options.check_engine(vllm_config, device.dtypes)
+            logger.info_once("ascend_ref runs on %s", device.label)
+
+    @classmethod
+    def validate_request(
+        cls, processed_inputs: EngineInput, params: SamplingParams | PoolingParams
+    ) -> None:
+        from ascend_ref import options
+
+        options.check_request(params)

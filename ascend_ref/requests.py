@@ -1,0 +1,98 @@
+# Exported from notebooks/engine/06_batches.md; last synced as c262ff9f6d2f.
+"""What the worker remembers of each request. The scheduler sends only changes."""
+
+import random
+from array import array
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import LogprobsTensors
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    params: SamplingParams
+    seed: int
+    lora: LoRARequest | None
+    prompt_length: int
+    tokens: "array[int]"  # the prompt, then the output. The last may be `in_flight`
+    blocks: "array[int]"
+    computed: int  # how many tokens are in the KV cache, or on their way there
+    drafts: list[int] = field(default_factory=list)  # guesses at the tokens to come
+    prompt_logprobs: list[LogprobsTensors] = field(default_factory=list)  # one for each chunk
+
+    @cached_property
+    def distinct_prompt(self) -> "array[int]":
+        return array("i", np.unique(self.tokens[: self.prompt_length]).tobytes())
+
+
+def in_flight(row: int) -> int:
+    """Stands in for the token that row `row` of the last step sampled, until it arrives."""
+    return ~row
+
+
+class Share(NamedTuple):
+    """One request's part of a step: it feeds `tokens[start:end]` to the model."""
+
+    request: Request
+    start: int
+    end: int
+    rows: int  # its last `rows` tokens get logits: none mid-prompt, else one and one a draft
+
+
+class Row(NamedTuple):
+    """One row of logits. It predicts what follows `request.tokens[position]`."""
+
+    request: Request
+    position: int
+
+    @property
+    def generated(self) -> int:
+        """How many output tokens precede the one being predicted."""
+        return self.position + 1 - self.request.prompt_length
+
+
+class Requests(dict[str, Request]):
+    def __init__(self, seed: int) -> None:
+        self.seeds = random.Random(seed)
+
+    def follow(self, schedule: SchedulerOutput) -> None:
+        """Apply the scheduler's changes. A preempted request comes back as a new one."""
+        for request_id in schedule.finished_req_ids.union(schedule.preempted_req_ids or ()):
+            self.pop(request_id, None)
+        for new in schedule.scheduled_new_reqs:
+            params = new.sampling_params
+            assert params is not None and new.prompt_token_ids is not None
+            self[new.req_id] = Request(
+                id=new.req_id,
+                params=params,
+                seed=self.seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
+                lora=new.lora_request,
+                prompt_length=len(new.prompt_token_ids),
+                tokens=array("i", new.prefill_token_ids),
+                blocks=array("i", new.block_ids[0]),
+                computed=new.num_computed_tokens,
+            )
+        known = schedule.scheduled_cached_reqs
+        for request_id, blocks in zip(known.req_ids, known.new_block_ids, strict=True):
+            if blocks:
+                self[request_id].blocks.extend(blocks[0])
+
+    def take_shares(self, schedule: SchedulerOutput) -> list[Share]:
+        """Advance each scheduled request. Its drafts join its tokens until they are judged."""
+        shares = []
+        for request_id, count in schedule.num_scheduled_tokens.items():
+            request, drafts = self[request_id], 0
+            if room := len(schedule.scheduled_spec_decode_tokens.get(request_id, ())):
+                drafts = min(room, len(request.drafts))
+                request.tokens.extend(request.drafts[:drafts])
+            start = request.computed
+            end = request.computed = start + count - room + drafts
+            shares.append(Share(request, start, end, drafts + (end == len(request.tokens))))
+        return shares

@@ -1,0 +1,122 @@
+# Exported from notebooks/devices/02_graphs.md; last synced as 7c176ae0ef61.
+"""Run one model over a batch: from a graph if one fits, and eagerly otherwise."""
+
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import set_forward_context
+
+from ascend_ref.device.base import Device
+from ascend_ref.device.transfer import Staged, Transfer
+from ascend_ref.layers.attention import PagedAttention, Paging
+from ascend_ref.runner.batch import Batch, Span, lay_out, padding
+from ascend_ref.runner.graphs import GraphPlan, Recording
+
+Model = Callable[[Tensor, Tensor], Any]  # from ids and positions to hidden states
+
+
+class Output(NamedTuple):
+    ids: Tensor  # the tokens that were fed, those in flight included
+    hidden: Any  # whatever the model returns. Rows past the real tokens are padding
+
+
+class Prepared(NamedTuple):
+    batch: Batch
+    words: Staged
+    recording: Recording[Output] | None
+
+
+class Forward:
+    def __init__(
+        self, config: VllmConfig, device: Device, model: Model, layers: Sequence[PagedAttention]
+    ) -> None:
+        self.config, self.device, self.model = config, device, model
+        self.block_size = config.cache_config.block_size
+        self.width = -(-config.model_config.max_model_len // self.block_size)
+        # One query token is documented to ignore a window, so a windowed step always has two.
+        self.least_padding = 2 if any(layer.window for layer in layers) else 0
+        copies = (1 + bool(config.lora_config)) * (1 + bool(config.speculative_config))
+        self.plan = GraphPlan(config, len(layers), copies)
+        self.recordings: dict[Hashable, Recording[Output]] = {}
+
+        requests = config.scheduler_config.max_num_seqs
+        self.most_entries = requests + self.block_size
+        self.base = -(-requests // 8) * 8
+        tokens = max([config.scheduler_config.max_num_batched_tokens + 2, *self.plan.sizes])
+        words = self.base + 4 * tokens + self.most_entries * self.width
+        self.inputs = torch.zeros(words, dtype=torch.int32, device=device.type)
+
+    def feed(self, sampled: Tensor) -> None:
+        """Leave a step's samples where the next step's `in_flight` tokens will look for them."""
+        self.inputs[: len(sampled)].copy_(sampled)
+
+    def prepare(
+        self, spans: list[Span], transfer: Transfer, *, decoding: bool, variant: Hashable = None
+    ) -> Prepared:
+        tokens = sum(len(span.tokens) for span in spans)
+        choice = self.plan.choose(tokens + self.least_padding, decoding)
+        recording = self.recordings.get((choice, variant))
+        if choice and recording:
+            batch = self.pad(spans, choice[1] - tokens, choice[1])
+        else:
+            spans = spans + padding(self.least_padding, self.least_padding)
+            width = min(self.width, max(len(span.blocks) for span in spans))
+            batch = lay_out(spans, self.block_size, base=self.base, width=width)
+        return Prepared(batch, transfer.stage(batch.words), recording)
+
+    def pad(self, spans: list[Span], count: int, size: int) -> Batch:
+        """A batch in the fixed shape of the graph for `size` tokens."""
+        spans = spans + padding(count, max(self.least_padding, 1))
+        entries = min(size, self.most_entries)
+        return lay_out(spans, self.block_size, base=self.base, width=self.width, entries=entries)
+
+    def run(self, prepared: Prepared) -> Output:
+        batch, words, recording = prepared
+        self.inputs[self.base : self.base + len(batch.words)].copy_(words())
+        if recording:
+            return recording.replay(batch.query_ends, batch.kv_lengths)
+        return self.call(batch.size, self.paging(batch))
+
+    def paging(self, batch: Batch) -> Paging:
+        slots = self.inputs[self.base + 3 * batch.size :][: batch.size]
+        table = self.inputs[self.base + 4 * batch.size : self.base + len(batch.words)]
+        return Paging(slots, table.view(-1, batch.width), batch.query_ends, batch.kv_lengths)
+
+    def call(self, size: int, paging: Paging) -> Output:
+        sources, positions = self.inputs[self.base + size :][: 2 * size].view(2, size)
+        ids = self.inputs.index_select(0, sources)
+        with set_forward_context(paging, self.config, num_tokens=size):
+            return Output(ids, self.model(ids, positions))
+
+    def dummy(self, tokens: int) -> list[Span]:
+        """Prompts that fill blocks 1, 2, 3 and so on, for use before any request exists."""
+        most = min(self.block_size, self.config.model_config.max_model_len)
+        lengths = [min(most, tokens - done) for done in range(0, tokens, most)]
+        return [
+            Span(array("i", [0] * length), 0, array("i", [block]))
+            for block, length in enumerate(lengths, 1)
+        ]
+
+    def upload(self, batch: Batch) -> Paging:
+        self.inputs[self.base : self.base + len(batch.words)].copy_(torch.from_numpy(batch.words))
+        return self.paging(batch)
+
+    def capture(self, variant: Hashable = None) -> None:
+        """Record every planned graph of the model as it now behaves, under the name `variant`."""
+        for size in reversed(self.plan.sizes):  # largest first: the rest then fit in its memory
+            if size < self.least_padding:
+                continue
+            spare = min(size, self.block_size)
+            batch = self.pad(self.dummy(size - spare), spare, size)
+            for kind in self.plan.kinds:
+                self.recordings[(kind, size), variant] = Recording(
+                    self.device,
+                    partial(self.call, size),
+                    self.upload(batch),
+                    piecewise=kind == CUDAGraphMode.PIECEWISE,
+                )

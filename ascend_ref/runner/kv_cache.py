@@ -1,0 +1,59 @@
+# Exported from notebooks/engine/08_worker.md; last synced as 70ae03a5627d.
+"""How large the KV cache may be, and its memory."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import cast
+
+import torch
+from vllm.config import VllmConfig
+
+from ascend_ref.device.base import Device
+from ascend_ref.layers.attention import PagedAttention
+from ascend_ref.runner.batch import lay_out
+from ascend_ref.runner.forward import Forward
+from ascend_ref.sampling.logprobs import PROMPT_ROWS
+
+SAMPLER_COPIES = 6  # float32 tensors as large as the logits that sampling may hold at once
+
+
+def allocate(
+    layers: Iterable[PagedAttention], blocks: int, config: VllmConfig, device: Device
+) -> int:
+    """Give each layer a cache of `blocks` blocks. Returns the bytes of one block in all of them."""
+    block_size, dtype = config.cache_config.block_size, cast(torch.dtype, config.model_config.dtype)
+    block_bytes = 0
+    for layer in layers:
+        shape = (2, blocks, block_size, layer.num_kv_heads, layer.head_size)
+        cache = device.zeros(shape, dtype)
+        layer.bind(cache)
+        block_bytes += cache.nbytes // blocks
+    return block_bytes
+
+
+def cache_bytes(config: VllmConfig, forward: Forward, layers: list[PagedAttention]) -> int:
+    """Profile the largest step, and return what is left for the cache."""
+    device, cache, scheduler = forward.device, config.cache_config, config.scheduler_config
+    spans = forward.dummy(scheduler.max_num_batched_tokens)
+    batch = lay_out(spans, cache.block_size, base=forward.base, width=1)
+    allocate(layers, len(spans) + 1, config, device)
+    activations = device.peak_bytes(partial(forward.call, batch.size, forward.upload(batch)))
+    block_bytes = allocate(layers, 1, config, device)
+
+    graph_pool = activations * max(forward.plan.sizes, default=0) // batch.size
+    rows = max(scheduler.max_num_seqs * (1 + config.num_speculative_tokens), PROMPT_ROWS)
+    sampler = SAMPLER_COPIES * 4 * rows * config.model_config.get_vocab_size()
+    working = activations + graph_pool + sampler
+
+    if wanted := cache.kv_cache_memory_bytes:
+        if wanted > (free := device.spare_bytes(1.0) - working):
+            raise ValueError(
+                f"kv_cache_memory_bytes is {wanted:,}, but only {max(free, 0):,} bytes are free "
+                "after the model and its activations. Lower it, or max_num_batched_tokens"
+            )
+        return wanted
+    spare = max(device.spare_bytes(cache.resolved_gpu_memory_utilization) - working, 0)
+    if cache.gpu_memory_utilization is not None:
+        return spare
+    lookahead = -(-config.num_lookahead_tokens // cache.block_size)
+    return device.default_cache_bytes(spare, (forward.width + lookahead + 2) * block_bytes)

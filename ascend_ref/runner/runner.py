@@ -1,0 +1,103 @@
+# Exported from notebooks/engine/07_runner.md; last synced as 8a39ee430e22.
+"""The loop of one step: follow the scheduler, launch the model, sample."""
+
+from array import array
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+
+from ascend_ref.device.base import Device
+from ascend_ref.device.transfer import Transfer
+from ascend_ref.layers.attention import PagedAttention
+from ascend_ref.requests import Requests, Row, in_flight
+from ascend_ref.runner.batch import Span
+from ascend_ref.runner.forward import Forward
+from ascend_ref.runner.step import Step
+from ascend_ref.sampling.grammar import apply_grammar
+from ascend_ref.sampling.logprobs import PromptScores
+from ascend_ref.sampling.sampler import Sampler, SamplingPlan
+
+
+class Launched(NamedTuple):
+    """What the first half of a step leaves for the second."""
+
+    step: Step
+    plan: SamplingPlan
+    logits: Tensor | None
+    fed: Tensor  # the token that each row of logits follows
+
+
+class Runner:
+    def __init__(
+        self, config: VllmConfig, device: Device, model: Any, layers: list[PagedAttention]
+    ) -> None:
+        self.config, self.device, self.model = config, device, model
+        self.requests = Requests(config.model_config.seed)
+        self.forward = Forward(config, device, self.call_model, layers)
+        self.sampler = Sampler(config, device)
+        self.launched: Launched | None = None
+        self.unsettled: list[Step] = []
+
+    def call_model(self, ids: Tensor, positions: Tensor) -> Tensor:
+        hidden: Tensor = self.model(
+            input_ids=ids, positions=positions, intermediate_tensors=None, inputs_embeds=None
+        )
+        return hidden
+
+    def settle(self, keep: int) -> None:
+        """Wait until at most the `keep` newest steps are still in flight."""
+        while len(self.unsettled) > keep:
+            self.unsettled.pop(0).get_output()
+
+    @torch.inference_mode()
+    def launch(self, schedule: SchedulerOutput) -> None:
+        """The first half: upload the batch and launch the model, waiting for neither."""
+        self.settle(keep=0 if self.sampler.needs_history else 1)
+        self.requests.follow(schedule)
+        shares = self.requests.take_shares(schedule)
+        if not shares:
+            return
+        spans, rows, picks, size = [], [], array("i"), 0
+        for request, start, end, count in shares:
+            spans.append(Span(request.tokens[start:end], start, request.blocks))
+            size += end - start
+            rows += [Row(request, position) for position in range(end - count, end)]
+            picks.extend(range(size - count, size))
+        decoding = len(rows) == size
+
+        step = Step(shares, transfer := Transfer(self.device))
+        prepared = self.forward.prepare(spans, transfer, decoding=decoding)
+        plan = self.sampler.plan(rows, self.requests, transfer)
+        scores = PromptScores(shares, transfer, self.sampler.mode)
+        picked = None if decoding else transfer.stage(picks)
+        transfer.send()
+
+        ids, hidden = self.forward.run(prepared)
+        step.prompt_logprobs = scores.compute(hidden, self.model.compute_logits)
+        if picked and rows:
+            ids, hidden = ids.index_select(0, picked()), hidden.index_select(0, picked())
+        logits = self.model.compute_logits(hidden[: len(rows)]) if rows else None
+        self.launched = Launched(step, plan, logits, ids)
+
+    @torch.inference_mode()
+    def sample(self, grammar: GrammarOutput | None) -> Step:
+        """The second half: launch the sampler, and start its results on their way back."""
+        assert self.launched is not None
+        (step, plan, logits, fed), self.launched = self.launched, None
+        if logits is not None:
+            if grammar is not None:
+                apply_grammar(logits, step.shares, grammar, step.transfer.sequel())
+            sampled, step.logprobs = self.sampler.sample(logits, fed, plan)
+            step.sampled = step.transfer.fetch(sampled)
+            self.forward.feed(sampled[: self.forward.base])
+            ends = accumulate(share.rows for share in step.shares)
+            for share, end in zip(step.shares, ends, strict=True):
+                if share.rows:
+                    share.request.tokens.append(in_flight(end - 1))
+        step.transfer.close()
+        self.unsettled.append(step)
+        return step

@@ -1,0 +1,110 @@
+# Exported from notebooks/engine/08_worker.md; last synced as c9693c9d4fc2.
+"""The object that vLLM's executor talks to. It owns a device, a model and a runner."""
+
+import atexit
+from typing import cast
+
+import torch
+from torch import nn
+from vllm.config import CompilationMode, get_layers_from_vllm_config, set_current_vllm_config
+from vllm.distributed import (
+    destroy_distributed_environment,
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.model_loader import get_model
+from vllm.tasks import SupportedTask
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from ascend_ref.device.current import current_device
+from ascend_ref.layers.attention import PagedAttention
+from ascend_ref.layers.linear import pack_weights
+from ascend_ref.runner import kv_cache
+from ascend_ref.runner.runner import Runner
+from ascend_ref.runner.step import Step
+
+
+class Worker(WorkerBase):
+    def init_device(self) -> None:
+        self.hardware = current_device()
+        self.hardware.activate(self.local_rank)
+        self.device = torch.device(self.hardware.type)
+        init_distributed_environment(
+            self.parallel_config.world_size,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            self.hardware.collectives,
+        )
+        ensure_model_parallel_initialized(1, 1)
+        # These must run before torch_npu's exit hook, which destroys the groups behind vLLM's back.
+        atexit.register(destroy_distributed_environment)
+        atexit.register(destroy_model_parallel)
+        set_random_seed(self.model_config.seed)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        config = self.vllm_config
+        config.compilation_config.mode = CompilationMode.NONE  # we do the splitting ourselves
+        with set_current_vllm_config(config):
+            model = get_model(vllm_config=config)
+            pack_weights(model, self.hardware)
+            self.runner = Runner(config, self.hardware, model, self.attention)
+
+    def get_model(self) -> nn.Module:
+        return cast(nn.Module, self.runner.model)
+
+    def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
+        return ("generate",)
+
+    @property
+    def layers(self) -> dict[str, Attention]:
+        return get_layers_from_vllm_config(self.vllm_config, Attention)
+
+    @property
+    def attention(self) -> list[PagedAttention]:
+        return [cast(PagedAttention, layer.impl) for layer in self.layers.values()]
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        wishes = {
+            n: layer.get_kv_cache_config(self.vllm_config) for n, layer in self.layers.items()
+        }
+        return {name: wish for name, wish in wishes.items() if wish}
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        return kv_cache.cache_bytes(self.vllm_config, self.runner.forward, self.attention)
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        """With `--max-model-len auto`, vLLM shortens the limit to what the cache can hold."""
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        (group,) = kv_cache_config.kv_cache_groups  # one block table serves every layer
+        assert group.block_size == self.cache_config.block_size
+        blocks = kv_cache_config.num_blocks
+        kv_cache.allocate(self.attention, blocks, self.vllm_config, self.hardware)
+
+    @torch.inference_mode()
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.runner.forward.capture()
+        return CompilationTimes(0.0, 0.0)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        """None tells the engine to call `sample_tokens` next."""
+        self.runner.launch(scheduler_output)
+        return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Step:
+        return self.runner.sample(grammar_output)
+
+    def synchronize_device(self) -> None:
+        self.hardware.mark()()
+
+    def reset_encoder_cache(self) -> None:
+        """A text model has no encoder, so there is nothing to forget."""

@@ -1,0 +1,106 @@
+"""Tiny random models of real architectures, with dimensions that a card allows."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from vllm import LLM
+
+from ascend_ref.device.current import current_device
+
+SPECIAL = ["<s>", "</s>"]
+VOCAB = 300  # not a multiple of vLLM's padding, so the logits are a strided slice
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "initializer_range": 0.08,  # large enough that a wrong key or position moves the logits
+}
+ENGINE = {
+    "max_model_len": 1024,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 192,  # chunks end in the middle of a block
+    "kv_cache_memory_bytes": 16 << 20,
+}
+
+
+@cache
+def scratch() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="ascend-ref-tiny-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def tokenizer() -> Any:
+    """One token for each byte, then some pairs of letters."""
+    singles = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    pairs = [(a, b) for a in "etaoins" for b in "hrdlcu"][: VOCAB - len(singles)]
+    vocab = {token: index for index, token in enumerate(singles + [a + b for a, b in pairs])}
+    core = Tokenizer(models.BPE(vocab, pairs))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token=SPECIAL[0], eos_token=SPECIAL[1], chat_template=template
+    )
+
+
+def tiny_model(family: str = "llama", seed: int = 0, **changes: Any) -> str:
+    """The folder of a checkpoint, made once for each process. `family` is its `model_type`."""
+    return save_model(family, seed, json.dumps(SHAPE | changes, sort_keys=True))
+
+
+@cache
+def save_model(family: str, seed: int, shape: str) -> str:
+    config = transformers.AutoConfig.for_model(family, **json.loads(shape))
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for weight in model.parameters():
+            if weight.dim() == 1:  # norms start at one and biases at zero, which hides mistakes
+                weight += 0.2 * torch.randn_like(weight)
+    folder = tempfile.mkdtemp(prefix=family, dir=scratch())
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def random_prompt(length: int, seed: int = 0) -> list[int]:
+    generator = torch.Generator().manual_seed(1000 * seed + length)
+    return torch.randint(len(SPECIAL), VOCAB, (length,), generator=generator).tolist()
+
+
+ENGINES: dict[str, LLM] = {}
+
+
+def engine(model: str | None = None, **options: Any) -> LLM:
+    """A small engine, shared by all who ask for the same one, in the device's finest dtype.
+
+    It is never shut down: that would destroy the process groups of the others in this process.
+    """
+    exact = "float32" if torch.float32 in current_device().dtypes else "float16"
+    options = {"model": model or tiny_model(), "dtype": exact, **ENGINE, **options}
+    key = repr(sorted(options.items()))
+    if key not in ENGINES:
+        ENGINES[key] = LLM(**options)
+    return ENGINES[key]
+
+
+def worker(llm: LLM) -> Any:
+    """The worker of an engine that runs in this process."""
+    (wrapper,) = llm.collective_rpc(lambda wrapper: wrapper)
+    return wrapper

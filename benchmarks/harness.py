@@ -56,6 +56,7 @@ class Process:
                 if self.connection.poll(1):
                     reply = self.connection.recv()
                     self.signal(signal.SIGSTOP)
+                    os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
                     return reply
         ending = "\n".join(self.log.read_text(errors="replace").splitlines()[-15:])
         raise SystemExit(f"{self.log.stem} failed. {self.log} ends:\n{ending}")

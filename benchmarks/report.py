@@ -95,19 +95,21 @@ def summary(suite: str, run: Run) -> str:
 
 def draw(run: Run, path: Path) -> None:
     """One panel a workload, each on its own scale, with the limit as a line."""
-    mine = ours(run)
-    names = mine + [name for name, contender in run["contenders"].items() if contender["peer"]]
-    colours = [f"C{mine.index(name)}" if name in mine else "#999999" for name in names]
+    colours = {name: f"C{index}" for index, name in enumerate(ours(run))}
+    heights = [len(row["trials"]) - 1 for row in run["rows"]]
     with matplotlib.rc_context(fname=ROOT / "tools/matplotlibrc"):
-        figure = Figure(figsize=(7.5, 0.3 + len(run["rows"]) * (0.45 + 0.2 * len(names))))
-        panels = figure.subplots(len(run["rows"]), squeeze=False)[:, 0]
+        figure = Figure(figsize=(7.5, 0.3 + 0.5 * len(heights) + 0.2 * sum(heights)))
+        panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
         for axes, row in zip(panels, run["rows"], strict=True):
             found = rates(row)
-            labels = [run["contenders"][name]["label"] for name in names]
-            bars = axes.barh(labels, [found.get(name, 0) for name in names], color=colours)
-            texts = [f"{found[name]:,.0f}" if name in found else "not run" for name in names]
+            names = [name for name in found if name != "limit"]
+            bars = axes.barh(
+                [run["contenders"][name]["label"] for name in names],
+                [found[name] for name in names],
+                color=[colours.get(name, "#999999") for name in names],
+            )
             backing = {"facecolor": "white", "edgecolor": "none", "pad": 0}
-            axes.bar_label(bars, texts, padding=3, bbox=backing)
+            axes.bar_label(bars, fmt="{:,.0f}", padding=3, bbox=backing)
             axes.axvline(found["limit"], color="black", linestyle=":", linewidth=1)
             axes.set(title=row["label"], xlim=(0, 1.12 * max(found.values())))
             axes.set_xticks([found["limit"]], [f"bf16 limit {found['limit']:,.0f}"])

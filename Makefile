@@ -25,7 +25,8 @@ demo: $(RUNTIME) ## chat with a small model
 install: $(DEV) ## set up .venv with the development tools
 
 test: lint docs ## everything that CI checks
-	$(PYTEST) --durations 15 $(ARGS)
+	$(PYTEST) --durations 15 -m "not emulator_only" $(ARGS)
+	ASCEND_REF_DEVICE=emulator $(PYTEST) --durations 5 -m "emulated or emulator_only" tests/engine
 
 lint: $(DEV) ## the export check, ruff and mypy
 	$(RUN) python -m tools.literate check

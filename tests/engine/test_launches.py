@@ -1,0 +1,79 @@
+"""What one step asks of a card, counted where the real torch_npu calls into CANN."""
+
+import pytest
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from ascend_ref import emulator
+from tools.tiny import engine, random_prompt, tiny_model
+
+pytestmark = pytest.mark.emulator_only
+
+EVERYTHING = {
+    "temperature": 0.7,
+    "top_k": 9,
+    "top_p": 0.9,
+    "min_p": 0.01,
+    "seed": 1,
+    "repetition_penalty": 1.1,
+    "frequency_penalty": 0.1,
+    "presence_penalty": 0.1,
+    "logit_bias": {3: 1.0},
+    "allowed_token_ids": list(range(200)),
+    "bad_words": ["xy"],
+    "min_tokens": 8,
+    "stop_token_ids": [4],
+    "logprobs": 2,
+}
+
+
+def decode_step(llm, batch, **options):
+    """The counts of one step in the middle of a generation."""
+    core = llm.llm_engine
+    for index in range(batch):
+        params = SamplingParams(max_tokens=8, ignore_eos=True, **{"temperature": 0, **options})
+        core.add_request(f"r{index}", {"prompt_token_ids": random_prompt(3 + index)}, params)
+    for _ in range(4):
+        core.step()
+    with emulator.count() as counts:
+        core.step()
+    while core.has_unfinished_requests():
+        core.step()
+    return counts
+
+
+@pytest.mark.parametrize("batch", [1, 7])
+def test_an_eager_layer_is_eleven_launches(batch):
+    shallow, deep = (
+        decode_step(engine(tiny_model(num_hidden_layers=layers), enforce_eager=True), batch)
+        for layers in (2, 3)
+    )
+    assert 0 < deep.launches - shallow.launches <= 11
+
+
+@pytest.mark.parametrize("batch", [1, 7])
+def test_a_replayed_greedy_step(batch):
+    counts = decode_step(engine(), batch)
+    assert (counts.updates, counts.replays, counts.uploads, counts.waits) == (2, 1, 1, 1)
+    assert counts.launches <= 6
+
+
+def test_sampling_options_add_no_upload_and_no_wait():
+    one, many = (decode_step(engine(), batch, **EVERYTHING) for batch in (2, 7))
+    assert (many.uploads, many.waits) == (1, 1)
+    assert many.launches == one.launches
+
+
+def test_a_grammar_adds_one_upload_at_any_batch_size():
+    rule = {"regex": "[a-z]{20}"}
+    one, many = (
+        decode_step(engine(), batch, structured_outputs=StructuredOutputsParams(**rule))
+        for batch in (2, 7)
+    )
+    assert (many.uploads, many.waits, many.launches) == (2, 1, one.launches)
+
+
+def test_a_step_is_launched_before_the_last_one_is_waited_for():
+    kinds = [event.kind for event in decode_step(engine(), 2, **EVERYTHING).events]
+    assert kinds.index("upload") < kinds.index("replay") < kinds.index("download")
+    assert kinds[-1] == "wait"

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as fa48950cf19b.
+# Exported from notebooks/engine/03_options.md; last synced as 98649219020a.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -117,25 +117,20 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
         raise ValueError("ascend_ref cannot honour this configuration:\n- " + "\n- ".join(problems))
 
 
-UNSUPPORTED_FIELDS = ("prompt_logprob_token_ids", "thinking_token_budget")
+UNSUPPORTED_FIELDS = {  # each with the value that turns it off
+    "prompt_logprob_token_ids": None,
+    "thinking_token_budget": None,
+    "routed_experts_prompt_start": 0,
+    "watermarking": False,
+}
 
 
 def check_request(params: SamplingParams | PoolingParams) -> None:
     """Refuse one request, before it reaches the engine. The server answers with a 400."""
     if isinstance(params, PoolingParams):
         return
-    for name in UNSUPPORTED_FIELDS:
-        if getattr(params, name) is not None:
+    for name, off in UNSUPPORTED_FIELDS.items():
+        if (value := getattr(params, name)) is not None and (off is None or value != off):
             raise VLLMValidationError(f"{name} is refused: {NOT_BUILT}", parameter=name)
-    if params.routed_experts_prompt_start:
-        raise VLLMValidationError(f"routed_experts_prompt_start is refused: {NOT_BUILT}")
     if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
         raise VLLMValidationError("logit_bias holds NaN", parameter="logit_bias")
-    if params.allowed_token_ids:
-        banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
-        banned |= params.all_stop_token_ids if params.min_tokens else set()
-        if banned.issuperset(params.allowed_token_ids):
-            raise VLLMValidationError(
-                "bad_words or min_tokens forbid every one of allowed_token_ids",
-                parameter="allowed_token_ids",
-            )

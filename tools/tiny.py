@@ -17,6 +17,7 @@ from ascend_ref.device.current import current_device
 
 SPECIAL = ["<s>", "</s>"]
 VOCAB = 300  # not a multiple of vLLM's padding, so the logits are a strided slice
+PRINTABLE = 94  # the tokens from "!" to "~"
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": 128,
@@ -80,8 +81,9 @@ def save_model(family: str, seed: int, shape: str) -> str:
 
 
 def random_prompt(length: int, seed: int = 0) -> list[int]:
+    """Printable tokens only: a prompt that ends inside a character leaks into the output's text."""
     generator = torch.Generator().manual_seed(1000 * seed + length)
-    return torch.randint(len(SPECIAL), VOCAB, (length,), generator=generator).tolist()
+    return (len(SPECIAL) + torch.randint(PRINTABLE, (length,), generator=generator)).tolist()
 
 
 ENGINES: dict[str, LLM] = {}

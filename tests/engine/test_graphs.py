@@ -44,6 +44,7 @@ def test_replay_runs_no_model_code(mode, passes):
 def test_padding_touches_only_the_reserved_block(mode):
     llm = graphed(mode)
     cache = worker(llm).attention[0].keys
+    cache[0].zero_()
     before = cache.cpu().clone()
     generate(llm, [random_prompt(10, seed=len(mode))], greedy(5))
     changed = (cache.cpu() != before).flatten(2).any(dim=2)

@@ -20,10 +20,7 @@ FAMILIES = {
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **ORIGINAL}}),
     "qwen3-head-128": ("qwen3", {"head_dim": 128}),
     "mistral-window": ("mistral", {"sliding_window": 100}),
-    "phi3-partial-rope": (
-        "phi3",
-        {"hidden_size": 256, "partial_rotary_factor": 0.5, "pad_token_id": 0},
-    ),
+    "glm4-partial-interleaved-rope": ("glm4", {"pad_token_id": 0}),
 }
 
 
@@ -38,7 +35,7 @@ def test_family(name):
         generate(llm, [random_prompt(50)], greedy(1))
     layers = SHAPE["num_hidden_layers"]
     assert calls["npu_add_rms_norm"] == 2 * layers
-    assert calls["npu_rms_norm"] == 1 + 2 * layers * (family == "qwen3")
+    assert calls["npu_rms_norm"] == 1 + 2 * layers * (family in ("qwen3", "glm4"))
     assert calls["linear"] == 4 * layers + 1
     for operator in ("mrope", "swiglu", "scatter_pa_kv_cache", "fused_infer_attention_score.out"):
         assert calls[f"npu_{operator}"] == layers, operator

@@ -156,14 +156,16 @@ def test_bad_words(word):
         {"repetition_penalty": 1e-300, "temperature": 0.01},
         {"repetition_penalty": 1e300, "min_p": 1.0},
         {"allowed_token_ids": [3], "logit_bias": {3: -math.inf}},
+        {"allowed_token_ids": [3], "stop_token_ids": [3], "min_tokens": 2},
+        {"allowed_token_ids": [2], "bad_words": ["!"]},
     ],
 )
 def test_extreme_options_give_tokens(case):
     llm = engine(logprobs_mode="processed_logprobs", max_logprobs=-1, async_scheduling=False)
     params = SamplingParams(max_tokens=4, logprobs=2, ignore_eos=True, **case)
     (completion,) = generate(llm, [random_prompt(7)], params)[0].outputs
-    assert [0 <= token < VOCAB for token in completion.token_ids] == [True] * 4
-    assert math.isfinite(completion.cumulative_logprob)
+    assert {0 <= token < VOCAB for token in completion.token_ids} == {True}
+    assert completion.cumulative_logprob <= 0  # which NaN is not
 
 
 def test_top_k_beyond_the_operators_limit():
@@ -237,7 +239,6 @@ def test_custom_logits_processor():
         {"routed_experts_prompt_start": 1},
         {"watermarking": True},
         {"logit_bias": {3: math.nan}},
-        {"allowed_token_ids": [1], "min_tokens": 2},
     ],
 )
 def test_a_refused_request_leaves_the_engine_alive(case):

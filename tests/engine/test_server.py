@@ -72,7 +72,7 @@ def test_response_format_and_named_tool(client):
 @pytest.mark.parametrize(
     "extra",
     [
-        {"allowed_token_ids": [1], "min_tokens": 2},
+        {"watermarking": True},
         {"structured_outputs": {"json": {"type": "wombat"}}},
         {"allowed_token_ids": [10**6]},
     ],

@@ -87,14 +87,14 @@ def test_regex_choice_grammar_and_object(llm):
 
 
 def test_structural_tag(llm):
-    tag = {"structures": [{"begin": "@call", "schema": SCHEMAS[0], "end": "!"}], "triggers": ["@"]}
-    eager = {"logit_bias": {llm.get_tokenizer().encode("@")[0]: 12.0}}
+    tag = {"structures": [{"begin": "@call", "schema": SCHEMAS[0], "end": "!"}], "triggers": ["@c"]}
+    eager = {"logit_bias": dict.fromkeys(llm.get_tokenizer().encode("@c"), 8.0)}
     params = constrained(structural_tag=json.dumps({"type": "structural_tag", **tag}), extra=eager)
     (output,) = generate(llm, [random_prompt(4)], params)
-    calls = [call for c in output.outputs for call in re.findall(r"@(.*?)!", c.text)]
+    calls = [call for c in output.outputs for call in re.findall(r"@c(.*?)!", c.text)]
     assert calls
     for call in calls:
-        jsonschema.validate(json.loads(call.removeprefix("call")), SCHEMAS[0])
+        jsonschema.validate(json.loads(call.removeprefix("all")), SCHEMAS[0])
 
 
 def test_a_plain_neighbour_is_unchanged(llm):

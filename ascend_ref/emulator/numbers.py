@@ -1,9 +1,10 @@
-# Exported from notebooks/devices/04_emulator.md; last synced as 6dc33b99d833.
+# Exported from notebooks/devices/04_emulator.md; last synced as 1127c3d1e6ac.
 """The numbers that the placeholder kernels leave out, computed on CPU views of the same memory."""
 
 import ctypes
 import mmap
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from ascend_ref.emulator.errors import EmulatorError
 
 Function = Callable[..., Any]
 LIBC = ctypes.CDLL(None)
+PRODUCTS = {f"{name}.default" for name in ("matmul", "mm", "addmm", "bmm", "baddbmm")}
 
 
 def tensors(value: object) -> Iterator[torch.Tensor]:
@@ -89,6 +91,18 @@ def checked(operator: ops.Operator[..., Any], *args: Any, **kwargs: Any) -> Any:
     return operator.host(*args, **kwargs)
 
 
+def product(overload: Function, *args: torch.Tensor, **kwargs: Any) -> Any:
+    """A matrix product. On many CPUs, torch's own is dozens of times slower in half precision."""
+    *bias, x, other = args
+    if x.dtype not in (torch.bfloat16, torch.float16) or any(t.dtype != x.dtype for t in args):
+        return overload(*args, **kwargs)
+    is_linear = other.ndim == 2 and other.t().is_contiguous()
+    if is_linear and not kwargs and x.numel() <= 4 * len(other):
+        with suppress(ops.ContractError):  # a bias that broadcasts, say
+            return checked(ops.linear, x, other.t(), *bias)
+    return overload(*(tensor.float() for tensor in args), **kwargs).to(x.dtype)
+
+
 def our_operator(overload: torch._ops.OpOverload) -> ops.Operator[..., Any] | None:
     is_huawei = overload.namespace == "npu"
     return ops.OPERATORS.get(overload.__name__.removesuffix(".default")) if is_huawei else None
@@ -96,6 +110,8 @@ def our_operator(overload: torch._ops.OpOverload) -> ops.Operator[..., Any] | No
 
 def host_function(overload: torch._ops.OpOverload) -> Function:
     """What computes `overload` on CPU tensors."""
+    if overload.__name__ in PRODUCTS:
+        return partial(product, overload)
     if overload.namespace == "aten":
         return overload
     if overload.overloadpacket.__name__ in ("npu_format_cast", "_npu_format_cast"):

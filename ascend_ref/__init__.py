@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as 50d8efe661a4.
+# Exported from notebooks/engine/02_plugin.md; last synced as ff0a94ded031.
 """A vLLM backend for Huawei Ascend NPUs. Importing it loads neither torch nor vLLM."""
 
 
@@ -24,10 +24,13 @@ NATIVE_MODELS = {
 
 
 def register_models() -> None:
-    """vLLM's general hook: prefer the model classes whose layers we can fuse."""
+    """vLLM's general hook: the model classes whose layers we can fuse, and our file formats."""
     from vllm import ModelRegistry
     from vllm.platforms import current_platform
 
     if type(current_platform).__module__ == "ascend_ref.platform":
         for architecture, path in NATIVE_MODELS.items():
             ModelRegistry.register_model(architecture, path)
+        from ascend_ref.quantization import loading
+
+        loading.register()

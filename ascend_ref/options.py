@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 98649219020a.
+# Exported from notebooks/engine/03_options.md; last synced as 7fcba2836e32.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -60,7 +60,6 @@ ENGINE_LIMITS: list[tuple[str, Sequence[object], str]] = [
 MUST_BE_OFF: dict[str, object] = {
     "lora_config": None,
     "speculative_config": None,
-    "model_config.quantization": None,
     "model_config.runner_type": "generate",
     "model_config.enable_prompt_embeds": False,
     "model_config.enable_trace_replay": False,

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as cb160d394ea9.
+# Exported from notebooks/engine/02_plugin.md; last synced as dc281e1dd013.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -90,8 +90,11 @@ class AscendPlatform(Platform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from ascend_ref import options
+        from ascend_ref.quantization.loading import choose_format
 
         options.set_defaults(vllm_config)
+        if vllm_config.model_config is not None:
+            choose_format(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as c9693c9d4fc2.
+# Exported from notebooks/engine/08_worker.md; last synced as 237a68c73d8b.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 import atexit
@@ -14,7 +14,6 @@ from vllm.distributed import (
     init_distributed_environment,
 )
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.model_loader import get_model
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -25,6 +24,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from ascend_ref.device.current import current_device
 from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.layers.linear import pack_weights
+from ascend_ref.quantization.loading import load_model
 from ascend_ref.runner import kv_cache
 from ascend_ref.runner.runner import Runner
 from ascend_ref.runner.step import Step
@@ -52,7 +52,7 @@ class Worker(WorkerBase):
         config = self.vllm_config
         config.compilation_config.mode = CompilationMode.NONE  # we do the splitting ourselves
         with set_current_vllm_config(config):
-            model = get_model(vllm_config=config)
+            model = load_model(config)
             pack_weights(model, self.hardware)
             self.runner = Runner(config, self.hardware, model, self.attention)
 

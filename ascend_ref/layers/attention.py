@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/05_attention.md; last synced as 133d2ac9695b.
+# Exported from notebooks/engine/05_attention.md; last synced as 940f4efc8081.
 """Paged attention: write this step's keys and values, then attend over the cache in place."""
 
 from collections.abc import Callable
@@ -39,6 +39,8 @@ def causal_mask(device: torch.device) -> Tensor:
 
 
 class PagedAttention(AttentionImpl[Any]):
+    cache_dtype: torch.dtype | None = None  # if it is not the model's
+
     def __init__(
         self,
         num_heads: int,

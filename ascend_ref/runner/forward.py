@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/02_graphs.md; last synced as 7c176ae0ef61.
+# Exported from notebooks/devices/02_graphs.md; last synced as bce13619b864.
 """Run one model over a batch: from a graph if one fits, and eagerly otherwise."""
 
 from array import array
@@ -45,7 +45,9 @@ class Forward:
         self.recordings: dict[Hashable, Recording[Output]] = {}
 
         requests = config.scheduler_config.max_num_seqs
-        self.most_entries = requests + self.block_size
+        # An int8 cache is read in place only by single tokens, so its graphs hold nothing else.
+        self.by_token = any(layer.cache_dtype == torch.int8 for layer in layers)
+        self.most_entries = max([requests + self.block_size, *self.plan.sizes * self.by_token])
         self.base = -(-requests // 8) * 8
         tokens = max([config.scheduler_config.max_num_batched_tokens + 2, *self.plan.sizes])
         words = self.base + 4 * tokens + self.most_entries * self.width
@@ -71,6 +73,12 @@ class Forward:
 
     def pad(self, spans: list[Span], count: int, size: int) -> Batch:
         """A batch in the fixed shape of the graph for `size` tokens."""
+        if self.by_token:
+            spans = [
+                Span(tokens[at : at + 1], start + at, blocks)
+                for tokens, start, blocks in spans
+                for at in range(len(tokens))
+            ]
         spans = spans + padding(count, max(self.least_padding, 1))
         entries = min(size, self.most_entries)
         return lay_out(spans, self.block_size, base=self.base, width=self.width, entries=entries)

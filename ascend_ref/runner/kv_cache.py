@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 70ae03a5627d.
+# Exported from notebooks/engine/08_worker.md; last synced as 2a3d5e88b41a.
 """How large the KV cache may be, and its memory."""
 
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ def allocate(
     block_bytes = 0
     for layer in layers:
         shape = (2, blocks, block_size, layer.num_kv_heads, layer.head_size)
-        cache = device.zeros(shape, dtype)
+        cache = device.zeros(shape, layer.cache_dtype or dtype)
         layer.bind(cache)
         block_bytes += cache.nbytes // blocks
     return block_bytes

@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/05_uses.md; last synced as 7d3ac4311688.
+# Exported from notebooks/upkeep/05_uses.md; last synced as f5854aefe88a.
 """Ask the type checker ty, as an editor would, what is wrong and where a name is defined."""
 
 import ast
@@ -112,7 +112,8 @@ class Checker:
             ]:
                 start, end = (item["range"][edge] for edge in ("start", "end"))
                 edges = (start["line"] + 1, start["character"]), (end["line"] + 1, end["character"])
-                found[file].append(Diagnostic(item.get("code", ""), *edges, item["message"]))
+                if "code" in item:  # the rest are hints, such as an unused variable
+                    found[file].append(Diagnostic(item["code"], *edges, item["message"]))
         return found
 
     def definitions(self, file: str, name: ast.expr) -> list[tuple[str, int, str]]:

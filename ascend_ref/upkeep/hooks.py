@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/06_hooks.md; last synced as 82f49132f164.
+# Exported from notebooks/upkeep/06_hooks.md; last synced as 9b1451e22468.
 """Breaks where vLLM uses the plugin: subclasses, monkey patches and stand-in classes."""
 
 import ast
@@ -141,12 +141,12 @@ def override_breaks(upgrade: Upgrade, subclass: Symbol) -> Iterator[Finding]:
         if base := next((base for base in bases if new.member(base, name)), None):
             method = Symbol(f"{subclass.name}.{name}", *at)
             yield from too_narrow(upgrade, "override", base, name, method, at)
-        elif name in old.users and name not in new.users and name not in upgrade.called:
-            for base in (b for b in bases if counterpart(old, upgrade.earlier(b), name)):
+        elif f"self.{name}" not in subclass.module.text:
+            for base in [b for b in bases if counterpart(old, upgrade.earlier(b), name)][:1]:
                 message = f"vLLM no longer calls {name}, so this override has no effect"
                 found = upgrade.finding(*at, f"{base.name}.{name}", "hook renamed", message)
-                yield from [found] if found.suggestion else []  # with no heir, it is a leftover
-                break
+                heir = found.suggestion.rpartition(".")[2]
+                yield from [found] if heir and heir not in new.scope(subclass) else []
 
 
 def unimplemented(symbols: Symbols, subclass: Symbol) -> dict[str, Symbol]:

@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/04_names.md; last synced as 46d552ba5d2e.
+# Exported from notebooks/upkeep/04_names.md; last synced as 2639d9a53c70.
 """Look up names and class hierarchies in a plugin and one version of vLLM, from source alone."""
 
 import ast
@@ -78,7 +78,8 @@ class Symbols:
         if owner.node not in self.scopes:
             names = self.scopes[owner.node] = {}
             # Only a module with __getattr__ really offers what it shows to type checkers alone.
-            for name, node in bindings(owner.node, "\ndef __getattr__" in owner.module.text):
+            is_lazy = "__getattr__" in dict(bindings(owner.node))
+            for name, node in bindings(owner.node, is_lazy):
                 if node not in self.dead:
                     names.setdefault(name, []).append(node)
             for nodes in names.values():

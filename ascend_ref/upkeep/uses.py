@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/05_uses.md; last synced as 8930f5959229.
+# Exported from notebooks/upkeep/05_uses.md; last synced as 5ee152c7817c.
 """Breaks where the plugin uses vLLM: what the type checker objects to only on the new version."""
 
 import ast
@@ -21,7 +21,13 @@ CALL_RULES = (
     *("parameter-already-assigned", "positional-only-parameter-as-kwarg"),
 )
 BUILT = re.compile(r"vllm\.(_version|\w*_C\w*)\b")  # made by the build, so absent from sources
-SHAPE_RULES = ("not-callable", "not-iterable", "not-subscriptable", "index-out-of-bounds")
+SHAPE_RULES = (
+    "not-callable",
+    "not-iterable",
+    "not-subscriptable",
+    "index-out-of-bounds",
+    "invalid-base",
+)
 
 
 def identity(diagnostic: Diagnostic) -> object:
@@ -112,7 +118,7 @@ class Uses:
         """The name in vLLM that a value comes from, if its definition has changed."""
         before, after = self.definition(module, node), self.definition(module, node, new=True)
         changed = form(self.upgrade.old, before) != form(self.upgrade.new, after)
-        return (after or before) if changed else None
+        return before if changed else None
 
     def is_reordered(self, callee: Symbol, call: ast.Call, argument: Any) -> bool:
         """Whether a positional argument now lands in a parameter of another name."""

@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM ?= $(shell sed -n 's/^vllm_version *= *"\(.*\)".*/\1/p' ascend_ref/versions.toml)
+OLDEST := $(shell sed -n 's/^vllm_oldest *= *"\(.*\)".*/\1/p' ascend_ref/versions.toml)
 WORKERS ?= 2
 NOTEBOOKS ?= notebooks
 
@@ -14,7 +15,7 @@ RUN := PATH="$(BIN):$$PATH"
 # Starting engines takes most of the tests' time and uses one core, so files run side by side.
 PYTEST := $(RUN) OMP_NUM_THREADS=1 pytest --nbval -n $(WORKERS) --dist loadfile
 
-.PHONY: help demo install test lint docs lab bench export absorb format record
+.PHONY: help demo install test window end-to-end lint docs lab bench export absorb format record
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 15
@@ -27,6 +28,12 @@ install: $(DEV) ## set up .venv with the development tools
 test: lint docs ## everything that CI checks
 	$(PYTEST) --durations 15 -m "not emulator_only" $(ARGS)
 	ASCEND_REF_DEVICE=emulator $(PYTEST) --durations 5 -m "emulated or emulator_only" tests/engine
+
+window: ## the end-to-end tests on the oldest supported vLLM, in an environment of its own
+	$(MAKE) end-to-end VENV=_build/oldest VLLM=$(OLDEST)
+
+end-to-end: $(DEV)
+	$(PYTEST) -m "not emulator_only" tests/engine $(ARGS)
 
 lint: $(DEV) ## the export check, ruff and mypy
 	$(RUN) python -m tools.literate check

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 7fcba2836e32.
+# Exported from notebooks/engine/03_options.md; last synced as 1761d83f0741.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -8,10 +8,11 @@ from operator import attrgetter
 import torch
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
-from vllm.config.utils import is_runtime_default
 from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
+
+from ascend_ref.compat import is_runtime_default
 
 BLOCK_SIZE = 128
 

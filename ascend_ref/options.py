@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 1761d83f0741.
+# Exported from notebooks/engine/03_options.md; last synced as 1f2e36d7dcb7.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -22,6 +22,8 @@ def set_defaults(config: VllmConfig) -> None:
         config.parallel_config.worker_cls = "ascend_ref.worker.Worker"
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = BLOCK_SIZE
+    if config.lora_config and config.scheduler_config.scheduler_cls is None:
+        config.scheduler_config.scheduler_cls = adapter_scheduler(config)
 
     graphs = config.compilation_config
     if is_runtime_default(graphs.cudagraph_mode) and config.optimization_level > 0:
@@ -59,7 +61,6 @@ ENGINE_LIMITS: list[tuple[str, Sequence[object], str]] = [
 ]
 
 MUST_BE_OFF: dict[str, object] = {
-    "lora_config": None,
     "speculative_config": None,
     "model_config.runner_type": "generate",
     "model_config.enable_prompt_embeds": False,
@@ -87,6 +88,31 @@ MUST_BE_OFF: dict[str, object] = {
 }
 ENGINE_LIMITS += [(option, [off], NOT_BUILT) for option, off in MUST_BE_OFF.items()]
 
+
+def adapter_scheduler(config: VllmConfig) -> str:
+    kind = "Async" if config.scheduler_config.async_scheduling else ""
+    return f"ascend_ref.lora.scheduler.{kind}AdapterScheduler"
+
+
+def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
+    dtype, absent = [config.model_config.dtype], "no supported model has such layers"
+    return [
+        ("scheduler_config.scheduler_cls", [adapter_scheduler(config)], "LoRA needs it"),
+        ("parallel_config.tensor_parallel_size", [1], "adapters are not sharded"),
+        ("compilation_config.cudagraph_specialize_lora", [True], "the base has its own graphs"),
+        ("model_config.head_dtype", dtype, "adapters are applied in the model's dtype"),
+        ("lora_config.lora_dtype", dtype, "adapters are applied in the model's dtype"),
+        ("lora_config.fully_sharded_loras", [False], "adapters are not sharded"),
+        ("lora_config.split_k_reduction", ["atomic"], CUDA_ONLY),
+        ("lora_config.max_expert_lora_rank", [None], absent),
+        ("lora_config.enable_mixed_moe_lora_format", [False], absent),
+        ("lora_config.enable_moe_shared_loras", [False], absent),
+        ("lora_config.default_mm_loras", [None], absent),
+        ("lora_config.enable_tower_connector_lora", [False], absent),
+        ("lora_config.max_lora_cls_labels", [None], absent),
+    ]
+
+
 UNSUPPORTED_MODELS = {
     "is_hybrid": "state-space layers",
     "is_attention_free": "state-space layers",
@@ -102,6 +128,7 @@ UNSUPPORTED_VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_COMPUTE_NANS_IN_LOGITS")
 def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
     """Refuse to start, naming every problem at once."""
     limits = [*ENGINE_LIMITS, ("model_config.dtype", dtypes, "this device takes only these")]
+    limits += lora_limits(config) if config.lora_config else []
     problems = [
         f"{option} must be {' or '.join(map(str, honoured))}: {reason}"
         for option, honoured, reason in limits

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 237a68c73d8b.
+# Exported from notebooks/engine/08_worker.md; last synced as 26ccd9a2555d.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 import atexit
@@ -7,12 +7,14 @@ from typing import cast
 import torch
 from torch import nn
 from vllm.config import CompilationMode, get_layers_from_vllm_config, set_current_vllm_config
+from vllm.config.lora import LoRAConfig
 from vllm.distributed import (
     destroy_distributed_environment,
     destroy_model_parallel,
     ensure_model_parallel_initialized,
     init_distributed_environment,
 )
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import Attention
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
@@ -24,6 +26,8 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from ascend_ref.device.current import current_device
 from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.layers.linear import pack_weights
+from ascend_ref.lora.files import Reader
+from ascend_ref.lora.library import Library
 from ascend_ref.quantization.loading import load_model
 from ascend_ref.runner import kv_cache
 from ascend_ref.runner.runner import Runner
@@ -55,6 +59,9 @@ class Worker(WorkerBase):
             model = load_model(config)
             pack_weights(model, self.hardware)
             self.runner = Runner(config, self.hardware, model, self.attention)
+        router = self.runner.router
+        reader = Reader(model, router.sites, config.lora_config or LoRAConfig())
+        self.library = Library(reader, router.serving)
 
     def get_model(self) -> nn.Module:
         return cast(nn.Module, self.runner.model)
@@ -78,7 +85,9 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
-        return kv_cache.cache_bytes(self.vllm_config, self.runner.forward, self.attention)
+        router = self.runner.router
+        with router.applying(router.banks[-1] if router.banks else None):
+            return kv_cache.cache_bytes(self.vllm_config, self.runner.forward, self.attention)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """With `--max-model-len auto`, vLLM shortens the limit to what the cache can hold."""
@@ -92,19 +101,36 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self.runner.forward.capture()
+        for bank in [*reversed(self.runner.router.banks), None]:
+            with self.runner.router.applying(bank):
+                self.runner.forward.capture(variant=bank)
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         """None tells the engine to call `sample_tokens` next."""
+        self.library.follow(scheduler_output)
         self.runner.launch(scheduler_output)
         return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Step:
-        return self.runner.sample(grammar_output)
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Step | ModelRunnerOutput:
+        return self.library.report(self.runner.sample(grammar_output))
 
     def synchronize_device(self) -> None:
         self.hardware.mark()()
 
     def reset_encoder_cache(self) -> None:
         """A text model has no encoder, so there is nothing to forget."""
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        self.library.load(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.library.loaded.pop(lora_id, None) is not None
+
+    def pin_lora(self, lora_id: int) -> bool:
+        self.library.loaded.pin(lora_id)
+        return True
+
+    def list_loras(self) -> set[int]:
+        return set(self.library.loaded)

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/02_graphs.md; last synced as bce13619b864.
+# Exported from notebooks/devices/02_graphs.md; last synced as 25b652c69121.
 """Run one model over a batch: from a graph if one fits, and eagerly otherwise."""
 
 from array import array
@@ -14,6 +14,7 @@ from vllm.forward_context import set_forward_context
 from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Staged, Transfer
 from ascend_ref.layers.attention import PagedAttention, Paging
+from ascend_ref.lora.bank import bank_widths
 from ascend_ref.runner.batch import Batch, Span, lay_out, padding
 from ascend_ref.runner.graphs import GraphPlan, Recording
 
@@ -40,7 +41,8 @@ class Forward:
         self.width = -(-config.model_config.max_model_len // self.block_size)
         # One query token is documented to ignore a window, so a windowed step always has two.
         self.least_padding = 2 if any(layer.window for layer in layers) else 0
-        copies = (1 + bool(config.lora_config)) * (1 + bool(config.speculative_config))
+        copies = 1 + len(bank_widths(config.lora_config))
+        copies *= 1 + bool(config.speculative_config)
         self.plan = GraphPlan(config, len(layers), copies)
         self.recordings: dict[Hashable, Recording[Output]] = {}
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/07_runner.md; last synced as 8a39ee430e22.
+# Exported from notebooks/engine/07_runner.md; last synced as 48fcf2e202e7.
 """The loop of one step: follow the scheduler, launch the model, sample."""
 
 from array import array
@@ -13,6 +13,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.layers.attention import PagedAttention
+from ascend_ref.lora.router import Router
 from ascend_ref.requests import Requests, Row, in_flight
 from ascend_ref.runner.batch import Span
 from ascend_ref.runner.forward import Forward
@@ -38,6 +39,7 @@ class Runner:
         self.config, self.device, self.model = config, device, model
         self.requests = Requests(config.model_config.seed)
         self.forward = Forward(config, device, self.call_model, layers)
+        self.router = Router(config, device, model)  # of LoRA adapters
         self.sampler = Sampler(config, device)
         self.launched: Launched | None = None
         self.unsettled: list[Step] = []
@@ -70,17 +72,21 @@ class Runner:
         decoding = len(rows) == size
 
         step = Step(shares, transfer := Transfer(self.device))
-        prepared = self.forward.prepare(spans, transfer, decoding=decoding)
+        bank = self.router.choose(shares)
+        prepared = self.forward.prepare(spans, transfer, decoding=decoding, variant=bank)
+        routes = self.router.route(bank, shares, prepared.batch.size, transfer)
         plan = self.sampler.plan(rows, self.requests, transfer)
         scores = PromptScores(shares, transfer, self.sampler.mode)
         picked = None if decoding else transfer.stage(picks)
         transfer.send()
 
-        ids, hidden = self.forward.run(prepared)
+        with routes.tokens():
+            ids, hidden = self.forward.run(prepared)
         step.prompt_logprobs = scores.compute(hidden, self.model.compute_logits)
         if picked and rows:
             ids, hidden = ids.index_select(0, picked()), hidden.index_select(0, picked())
-        logits = self.model.compute_logits(hidden[: len(rows)]) if rows else None
+        with routes.rows():
+            logits = self.model.compute_logits(hidden[: len(rows)]) if rows else None
         self.launched = Launched(step, plan, logits, ids)
 
     @torch.inference_mode()

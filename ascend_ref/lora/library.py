@@ -1,0 +1,85 @@
+# Exported from notebooks/features/02_lora_serving.md; last synced as e7f07f62b971.
+"""The adapters that a worker has read, and which of them each request is using."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm.exceptions import LoRAAdapterNotFoundError
+from vllm.logger import init_logger
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.utils.cache import LRUCache
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+
+from ascend_ref.lora.bank import Adapter
+from ascend_ref.lora.files import Reader
+from ascend_ref.lora.scheduler import AdapterNews
+from ascend_ref.runner.step import Step
+
+logger = init_logger("vllm.ascend_ref")
+Source = tuple[str, str]  # a name and a path, which is all that the prefix cache knows
+
+
+class Refusal(NamedTuple):
+    source: Source
+    reason: str
+
+
+class Library:
+    def __init__(self, reader: Reader, serving: dict[str, Adapter]) -> None:
+        """`serving` is the router's table of each request's adapter, which we keep up to date."""
+        self.reader, self.serving = reader, serving
+        capacity = reader.config.max_cpu_loras or reader.config.max_loras
+        self.loaded: LRUCache[int, Adapter] = LRUCache(capacity)
+        self.digests: dict[Source, bytes] = {}
+        self.refused: dict[str, Refusal] = {}  # by request
+        self.cache_is_stale = False
+
+    def load(self, lora: LoRARequest) -> Adapter:
+        """The adapter, from memory if it is there. A failure leaves the library as it was."""
+        source, known = (lora.name, lora.path), self.loaded.get(lora.adapter_id)
+        if known and known.digest == self.digests.get(source) and not lora.load_inplace:
+            return known
+        try:
+            adapter = self.reader.read(Path(get_adapter_absolute_path(lora.path)))
+            self.loaded[lora.adapter_id] = adapter
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise LoRAAdapterNotFoundError(lora.name, lora.path) from error
+        except Exception as error:  # the files are a stranger's, and may be wrong in any way
+            raise ValueError(f"LoRA adapter {lora.name} cannot be used: {error}") from error
+        self.cache_is_stale |= self.digests.get(source, adapter.digest) != adapter.digest
+        self.digests[source] = adapter.digest
+        return adapter
+
+    def follow(self, schedule: SchedulerOutput) -> None:
+        """Release the adapters of requests that have left, and load those of the new ones."""
+        for request_id in schedule.finished_req_ids.union(schedule.preempted_req_ids or ()):
+            self.serving.pop(request_id, None)
+            self.refused.pop(request_id, None)
+        for new in schedule.scheduled_new_reqs:
+            if lora := new.lora_request:
+                source = lora.name, lora.path
+                if reason := dict(self.refused.values()).get(source):
+                    self.refused[new.req_id] = Refusal(source, reason)
+                    continue
+                try:
+                    self.serving[new.req_id] = self.load(lora)
+                except (ValueError, LoRAAdapterNotFoundError) as error:
+                    logger.error("%s", error)
+                    self.refused[new.req_id] = Refusal(source, str(error))
+
+    def report(self, step: Step) -> Step | AdapterNews:
+        """The step itself, unless there is something that the scheduler must hear first."""
+        if not self.refused and not self.cache_is_stale:
+            return step
+        output, requests = step.get_output(), [share.request for share in step.shares]
+        refused = [request for request in requests if request.id in self.refused]
+        stale, self.cache_is_stale = self.cache_is_stale, False
+        return AdapterNews(
+            **{field.name: getattr(output, field.name) for field in fields(ModelRunnerOutput)},
+            refused={request.id: self.refused[request.id].reason for request in refused},
+            spoiled_blocks={block for request in refused for block in request.blocks},
+            cache_is_stale=stale,
+        )

@@ -82,7 +82,7 @@ def summarize(rows, limit):
 """
 EDITING = (
     f"{FUNCTION}\n\n# The same function, with `totals` renamed to `spent`.\n"
-    "def summarize(rows, limit):\n    spent = {}\n"
+    "def summarize(rows, limit):\n    spent = {}\n    for row in rows:\n        if row["
 )
 
 # Sampled, because a small model that decodes greedily soon repeats itself, and drafts then hit.

@@ -1,6 +1,7 @@
 """What is measured. The peers import this too, so it needs only the standard library."""
 
 import random
+import textwrap
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -64,26 +65,9 @@ PASSAGE = (
     "Hot drinks are sold from a hatch near the stern until the boat begins its final approach."
 )
 COPYING = f"Notice:\n{PASSAGE}\n\nThe same notice again, word for word:\nThe ferry leaves the"
-
-FUNCTION = """\
-def summarize(rows, limit):
-    totals = {}
-    for row in rows:
-        if row["status"] != "paid":
-            continue
-        customer = row["customer"].strip().lower()
-        totals[customer] = totals.get(customer, 0) + row["amount"]
-    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
-    if len(ranked) > limit:
-        print(f"showing {limit} of {len(ranked)} customers, from {len(rows)} orders")
-    for position, (customer, amount) in enumerate(ranked[:limit], start=1):
-        print(f"{position:3}. {customer:20} {amount:10.2f}")
-    return ranked[:limit]
-"""
-EDITING = (
-    f"{FUNCTION}\n\n# The same function, with `totals` renamed to `spent`.\n"
-    "def summarize(rows, limit):\n    spent = {}\n    for row in rows:\n        if row["
-)
+# An edit that a model this small really makes. Drafts go wrong at the end of every line.
+OPENING = PASSAGE.partition(". ")[0]
+EDITING = f"{textwrap.fill(PASSAGE, 64)}\n\nThe same text, on one line:\n{OPENING}"
 
 # Sampled, because a small model that decodes greedily soon repeats itself, and drafts then hit.
 STORY = "Nobody in the village could remember who had built the tower, and"

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as d89ef674d6c5.
+# Exported from notebooks/operators/01_contracts.md; last synced as c7078b8e0736.
 """Contracts of the operators that write the paged KV cache and attend over it."""
 
 import inspect
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_ref.host import attention, rows
 from ascend_ref.ops import formulas
 from ascend_ref.ops.operator import (
     CARD_RULES,
@@ -26,7 +27,7 @@ from ascend_ref.ops.operator import (
 MASK_SHAPES = ((2048, 2048), (1, 2048, 2048), (1, 1, 2048, 2048))
 
 
-@operator(formulas.npu_scatter_pa_kv_cache, formulas.npu_scatter_pa_kv_cache)
+@operator(formulas.npu_scatter_pa_kv_cache, rows.npu_scatter_pa_kv_cache)
 def npu_scatter_pa_kv_cache(
     key: Tensor,
     value: Tensor,
@@ -45,11 +46,11 @@ def npu_scatter_pa_kv_cache(
     )
     require(cache_mode == "Norm", 'pass cache_mode="Norm": the default is the NZ layout')
     require(key.dtype in (*FLOATS, torch.int8), "the key is half, float32 or int8")
-    for rows, cache in ((key, key_cache), (value, value_cache)):
-        require(rows.dtype == cache.dtype == key.dtype, "rows and caches share a dtype")
-        require(rows.is_contiguous() and cache.is_contiguous(), "rows and caches are contiguous")
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        require(new.dtype == cache.dtype == key.dtype, "rows and caches share a dtype")
+        require(new.is_contiguous() and cache.is_contiguous(), "rows and caches are contiguous")
         require(
-            rows.ndim == 3 and cache.shape[2:] == rows.shape[1:],
+            new.ndim == 3 and cache.shape[2:] == new.shape[1:],
             "rows are [T, Nkv, D] and caches [blocks, block_size, Nkv, D]",
         )
     require(key.shape == value.shape, "the host implements keys and values of one shape")
@@ -111,7 +112,7 @@ def check_int8(
             )
 
 
-@operator(formulas.npu_fused_infer_attention_score, formulas.npu_fused_infer_attention_score)
+@operator(formulas.npu_fused_infer_attention_score, attention.npu_fused_infer_attention_score)
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
@@ -242,5 +243,5 @@ npu_fused_infer_attention_score_out = Operator(
     "npu_fused_infer_attention_score.out",
     check_out,
     formulas.npu_fused_infer_attention_score_out,
-    formulas.npu_fused_infer_attention_score_out,
+    attention.npu_fused_infer_attention_score,
 )

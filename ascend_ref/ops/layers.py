@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 768b6b70ce9b.
+# Exported from notebooks/operators/01_contracts.md; last synced as 5e6f90861d98.
 """Contracts of the operators that a transformer layer calls around attention."""
 
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ascend_ref.host import packing, products, rows
 from ascend_ref.ops import formulas
 from ascend_ref.ops.operator import FLOATS, INDICES, operator, require, unimplemented, within
 
@@ -18,14 +19,14 @@ def check_norm(x: Tensor, gamma: Tensor) -> None:
     require(x.shape[-gamma.ndim :] == gamma.shape, "gamma matches the input's last dimensions")
 
 
-@operator(formulas.npu_rms_norm, formulas.npu_rms_norm)
+@operator(formulas.npu_rms_norm, rows.npu_rms_norm)
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> None:
     """Returns the normed input and the float32 reciprocal of each row's RMS."""
     check_norm(input, gamma)
     require(gamma.dtype in (input.dtype, torch.float32), "gamma has the input's dtype or float32")
 
 
-@operator(formulas.npu_add_rms_norm, formulas.npu_add_rms_norm)
+@operator(formulas.npu_add_rms_norm, rows.npu_add_rms_norm)
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> None:
     """Returns the normed sum, the reciprocal RMS, and the sum."""
     check_norm(x1, gamma)
@@ -33,7 +34,7 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-
     require(x1.dtype == x2.dtype == gamma.dtype, "the inputs and gamma share a dtype")
 
 
-@operator(formulas.npu_swiglu, formulas.npu_swiglu)
+@operator(formulas.npu_swiglu, rows.npu_swiglu)
 def npu_swiglu(input: Tensor, dim: int = -1) -> None:
     """Returns SiLU of the first half times the second half."""
     require(input.dtype in FLOATS and input.numel(), "the input is half or float32, not empty")
@@ -41,7 +42,7 @@ def npu_swiglu(input: Tensor, dim: int = -1) -> None:
     require(input.shape[dim] % 2 == 0, "the halved dimension is even")
 
 
-@operator(formulas.npu_mrope, formulas.npu_mrope)
+@operator(formulas.npu_mrope, rows.npu_mrope)
 def npu_mrope(
     positions: Tensor,
     query: Tensor,
@@ -74,7 +75,7 @@ def npu_mrope(
     require(limit and within(positions, 0, limit), "positions are inside the cache")
 
 
-@operator(formulas.npu_format_cast, formulas.npu_format_cast)
+@operator(formulas.npu_format_cast, packing.npu_format_cast)
 def npu_format_cast(
     input: Tensor,
     acl_format: int,
@@ -93,7 +94,7 @@ def npu_format_cast(
         require(input.dtype in (*FLOATS, torch.int8), "the weight is half, float32 or int8")
 
 
-@operator(formulas.linear, formulas.linear, card=formulas.linear)
+@operator(formulas.linear, products.linear, card=formulas.linear)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
     """Returns `x @ weight.T + bias`. The weight is `[N, K]`, packed or not."""
     require(x.dtype in FLOATS and x.dtype == weight.dtype, "x and weight share a float dtype")
@@ -104,7 +105,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         require(bias.dtype == x.dtype, "the bias has the dtype of x")
 
 
-@operator(formulas.embedding, formulas.embedding, card=formulas.embedding)
+@operator(formulas.embedding, packing.embedding, card=formulas.embedding)
 def embedding(ids: Tensor, table: Tensor) -> None:
     """Returns the table's rows. It may be packed, so a tied output head needs no second copy."""
     require(ids.dtype in INDICES, "ids are int32 or int64")

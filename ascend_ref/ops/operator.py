@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 42ce93478702.
+# Exported from notebooks/operators/01_contracts.md; last synced as a82208944b59.
 """An operator: one name, the card's rules, and three ways to get its numbers."""
 
 import functools
@@ -10,6 +10,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+from ascend_ref.host.launch import RECORDING
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,7 +39,7 @@ def unimplemented(**arguments: object) -> None:
 
 def readable(tensor: Tensor) -> bool:
     """Whether a contract may look at the values, and not only at the shape."""
-    return tensor.is_cpu
+    return tensor.is_cpu and RECORDING.graph is None
 
 
 def within(indices: Tensor, start: int, stop: int) -> bool:

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 46c197274ee1.
+# Exported from notebooks/operators/01_contracts.md; last synced as 13a88994d272.
 """Contracts of the operators that compute with 8-bit and 4-bit integers."""
 
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ascend_ref.host import quantization
 from ascend_ref.ops import formulas
 from ascend_ref.ops.operator import FLOATS, HALVES, operator, require, unimplemented, within
 
@@ -17,7 +18,7 @@ def as_dtype(code: torch.dtype | int | None) -> torch.dtype | None:
     return DTYPE_CODES.get(code) if isinstance(code, int) else code
 
 
-@operator(formulas.npu_quantize, formulas.npu_quantize)
+@operator(formulas.npu_quantize, quantization.npu_quantize)
 def npu_quantize(
     input: Tensor,
     scales: Tensor,
@@ -39,7 +40,7 @@ def npu_quantize(
         require(alike, "zero points have the shape and dtype of the scales")
 
 
-@operator(formulas.npu_dynamic_quant, formulas.npu_dynamic_quant)
+@operator(formulas.npu_dynamic_quant, quantization.npu_dynamic_quant)
 def npu_dynamic_quant(
     input: Tensor,
     *,
@@ -76,7 +77,7 @@ def check_product(x: Tensor, depth: int, columns: int) -> None:
     require(max(depth, columns) <= 65535, "K and N are at most 65535")
 
 
-@operator(formulas.npu_quant_matmul, formulas.npu_quant_matmul)
+@operator(formulas.npu_quant_matmul, quantization.npu_quant_matmul)
 def npu_quant_matmul(
     x1: Tensor,
     x2: Tensor,
@@ -133,13 +134,13 @@ def check_quantized(weight: Tensor) -> None:
     require(weight.dtype in (torch.int8, torch.int32), "the weight is int8 or packed int32")
 
 
-@operator(formulas.pack_quantized, formulas.pack_quantized, card=formulas.pack_quantized)
+@operator(formulas.pack_quantized, quantization.pack_quantized, card=formulas.pack_quantized)
 def pack_quantized(weight: Tensor) -> None:
     """Returns the weight as `npu_weight_quant_batchmatmul` reads it best: on a card, as it is."""
     check_quantized(weight)
 
 
-@operator(formulas.npu_weight_quant_batchmatmul, formulas.npu_weight_quant_batchmatmul)
+@operator(formulas.npu_weight_quant_batchmatmul, quantization.npu_weight_quant_batchmatmul)
 def npu_weight_quant_batchmatmul(
     x: Tensor,
     weight: Tensor,

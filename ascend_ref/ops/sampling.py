@@ -1,9 +1,10 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 997a75d1fa11.
+# Exported from notebooks/operators/01_contracts.md; last synced as c37f6a6600ac.
 """Contracts of the operators that turn logits into tokens."""
 
 import torch
 from torch import Tensor
 
+from ascend_ref.host import sampling
 from ascend_ref.ops import formulas
 from ascend_ref.ops.operator import FLOATS, operator, require, within
 
@@ -13,13 +14,13 @@ def check_logits(logits: Tensor) -> None:
     require(logits.ndim == 2 and logits.shape[1], "logits are [B, vocabulary]")
 
 
-@operator(formulas.argmax, formulas.argmax, card=formulas.argmax)
+@operator(formulas.argmax, sampling.argmax, card=formulas.argmax)
 def argmax(logits: Tensor) -> None:
     """Returns the int32 index of each row's first maximum."""
     check_logits(logits)
 
 
-@operator(formulas.draw, formulas.draw, card=formulas.draw)
+@operator(formulas.draw, sampling.draw, card=formulas.draw)
 def draw(logits: Tensor, uniform: Tensor) -> None:
     """Returns, as int32, the token at which each row's running probability reaches `uniform`.
 
@@ -30,7 +31,7 @@ def draw(logits: Tensor, uniform: Tensor) -> None:
     require(uniform.shape == logits.shape[:1], "there is one uniform for each row")
 
 
-@operator(formulas.npu_top_k_top_p, formulas.npu_top_k_top_p)
+@operator(formulas.npu_top_k_top_p, sampling.npu_top_k_top_p)
 def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> None:
     """Returns the logits, with those outside the top k and then the top p at minus infinity."""
     check_logits(logits)

@@ -1,0 +1,107 @@
+# Exported from notebooks/operators/03_launches.md; last synced as 3f0a16ba2189.
+"""From a Python function to machine code, once for each machine."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import struct
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba.core import types
+
+from ascend_ref.host.cpu import CPU
+from ascend_ref.host.simd import ADDRESS, I32, I64, OPTIONS, Function, PointerType
+
+SCALARS = {int: types.int64, bool: types.int64, float: types.float64, type(None): types.none}
+
+
+def target_machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(CPU.name, CPU.features, opt=3, jit=True)
+
+
+def translate(function: Function, kinds: tuple[Any, ...]) -> Any:
+    """An LLVM module whose `entry(row, task)` calls the function with the row's arguments.
+
+    A kind is a torch dtype, for a pointer, or the type of a Python scalar.
+    """
+    given = [SCALARS.get(kind) or PointerType(str(kind).removeprefix("torch.")) for kind in kinds]
+    compiled = numba.njit((types.int64, *given), no_cpython_wrapper=True, **OPTIONS)(function)
+    ((signature, result),) = compiled.overloads.items()
+
+    wrapper = ir.Module()
+    entry = ir.Function(wrapper, ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64]), "entry")
+    builder, (row, task) = ir.IRBuilder(entry.append_basic_block()), entry.args
+    values = [builder.alloca(ADDRESS), builder.alloca(ADDRESS), task]  # numba's result and error
+    for position, kind in enumerate(given):
+        held = {types.int64: I64, types.float64: ir.DoubleType()}.get(kind, ADDRESS)
+        place = builder.gep(row, [I64(position)])
+        values.append(builder.load(builder.bitcast(place, held.as_pointer())))
+    kind = ir.FunctionType(I32, [value.type for value in values])
+    builder.call(ir.Function(wrapper, kind, result.fndesc.llvm_func_name), values)
+    builder.ret_void()
+
+    module = binding.parse_assembly(compiled.inspect_llvm(signature))
+    wrapper.triple, wrapper.data_layout = module.triple, module.data_layout
+    module.link_in(binding.parse_assembly(str(wrapper)))
+    return module
+
+
+@functools.cache
+def fingerprint() -> str:
+    """A name for everything that machine code depends on, bar the kernel and its types."""
+    digest = hashlib.sha256(f"{CPU} {numba.__version__} {binding.llvm_version_info}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def machine_code(function: Function, variant: object, kinds: tuple[Any, ...]) -> bytes:
+    """Read the code from the user's cache. If it is absent or damaged, compile it."""
+    name = f"{function.__module__}.{function.__qualname__} {variant} {kinds}"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    path = home / "ascend_ref/kernels" / fingerprint() / hashlib.sha256(name.encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    code: bytes = target_machine().emit_object(translate(function, kinds))
+    if function.__module__.startswith(f"{__package__}."):  # the fingerprint covers no others
+        with contextlib.suppress(OSError):  # with a read-only home, each start compiles
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                file.write(hashlib.sha256(code).digest() + code)
+            os.replace(file.name, path)
+    return code
+
+
+class Compiled:
+    """A kernel for one choice of argument types, loaded into this process."""
+
+    def __init__(self, code: bytes, kinds: tuple[Any, ...]) -> None:
+        self.engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+        self.engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self.engine.finalize_object()
+        self.address: int = self.engine.get_function_address("entry")
+        self.record = struct.Struct("qqq" + "".join("d" if k is float else "q" for k in kinds))
+
+
+class Kernel(dict[tuple[Any, ...], Compiled]):
+    """A function of `(task, *arguments)`, compiled when each choice of types is first needed.
+
+    `variant` tells apart the kernels that one factory makes from different constants.
+    """
+
+    def __init__(self, function: Function, variant: object = None) -> None:
+        self.function, self.variant = function, variant
+
+    def __missing__(self, kinds: tuple[Any, ...]) -> Compiled:
+        code = machine_code(self.function, self.variant, kinds)
+        return self.setdefault(kinds, Compiled(code, kinds))

@@ -1,0 +1,147 @@
+# Exported from notebooks/operators/04_rows.md; last synced as 58ba3d2a7fe5.
+"""Operators that treat each token's row by itself: norms, SwiGLU, rotation, the cache write."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_ref.host.compiler import Kernel
+from ascend_ref.host.launch import launch, rows_of, share
+from ascend_ref.host.simd import STRIP, Pointer, inline, load, move, store
+from ascend_ref.host.vectors import exp, fma, interleave, splat, swap_pairs, total
+
+
+@Kernel
+def norm_rows(
+    task: int, each: int, rows: int, width: int, x: Pointer, other: Pointer, sums: Pointer,
+    gamma: Pointer, epsilon: float, out: Pointer, reciprocals: Pointer,
+) -> None:  # fmt: skip
+    for row in rows_of(task, each, rows):
+        start, squares = row * width, splat(0.0, STRIP)
+        for i in range(0, width, STRIP):
+            at, left = start + i, width - i
+            if other is not None:
+                store(sums + at, load(x + at, STRIP, left) + load(other + at, STRIP, left), left)
+            value = load(sums + at, STRIP, left)  # read back, to norm the sum as it was rounded
+            squares = fma(value, value, squares)
+        reciprocals[row] = reciprocal = 1 / math.sqrt(total(squares) / width + epsilon)
+        for i in range(0, width, STRIP):
+            at, left = start + i, width - i
+            value = load(sums + at, STRIP, left) * reciprocal
+            store(out + at, value * load(gamma + i, STRIP, left), left)
+
+
+def npu_add_rms_norm(
+    x1: Tensor, x2: Tensor | None, gamma: Tensor, epsilon: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    x1, shape, width = x1.contiguous(), x1.shape, gamma.numel()
+    x2, sums = (None, x1) if x2 is None else (x2.contiguous(), x1.new_empty(shape))
+    out = x1.new_empty(shape)
+    reciprocals = x1.new_empty(shape[: -gamma.ndim] + (1,) * gamma.ndim, dtype=torch.float32)
+    tasks = share(x1.numel() // width, width)
+    scaling = gamma.contiguous(), float(epsilon)
+    launch(norm_rows, *tasks, width, x1, x2, sums, *scaling, out, reciprocals)
+    return out, reciprocals, sums
+
+
+def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    return npu_add_rms_norm(input, None, gamma, epsilon)[:2]
+
+
+@Kernel
+def swiglu_rows(task: int, each: int, rows: int, width: int, x: Pointer, out: Pointer) -> None:
+    for row in rows_of(task, each, rows):
+        for i in range(0, width, STRIP):
+            gate = load(x + (2 * row * width + i), STRIP, width - i)
+            up = load(x + ((2 * row + 1) * width + i), STRIP, width - i)
+            store(out + (row * width + i), gate / (1.0 + exp(0.0 - gate)) * up, width - i)
+
+
+def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
+    shape = list(input.shape)
+    shape[dim] //= 2
+    out, width = input.new_empty(shape), math.prod(shape[dim:])
+    launch(swiglu_rows, *share(out.numel() // width, width), width, input.contiguous(), out)
+    return out
+
+
+@inline
+def rotate(x: Pointer, out: Pointer, angles: Pointer, half: int, interleaved: int) -> None:
+    for i in range(0, half, 8):
+        cos, sin = load(angles + i, 8), load(angles + (half + i), 8)
+        if interleaved:
+            pairs = load(x + 2 * i, 16)
+            turned = swap_pairs(pairs) * interleave(0.0 - sin, sin)
+            store(out + 2 * i, fma(pairs, interleave(cos, cos), turned))
+        else:
+            a, b = load(x + i, 8), load(x + (half + i), 8)
+            store(out + i, a * cos - b * sin)
+            store(out + (half + i), b * cos + a * sin)
+
+
+@Kernel
+def rope_rows(
+    task: int, each: int, rows: int, width: int, x: Pointer, stride: int, out: Pointer,
+    positions: Pointer, cache: Pointer, limit: int, rotary: int, head: int, interleaved: int,
+) -> None:  # fmt: skip
+    for row in rows_of(task, each, rows):
+        angles = cache + min(max(positions[row], 0), limit - 1) * rotary
+        for start in range(0, width, head):
+            source, target = x + (row * stride + start), out + (row * width + start)
+            rotate(source, target, angles, rotary // 2, interleaved)
+            if rotary < head:
+                move(target + rotary, source + rotary, head - rotary)
+
+
+def with_rows(x: Tensor) -> Tensor:
+    """A matrix whose rows are contiguous, however far apart they are."""
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def npu_mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    rotary_mode: str | None = "half",
+    **_: Any,
+) -> tuple[Tensor, Tensor]:
+    angles = positions.contiguous(), cos_sin_cache.contiguous(), *cos_sin_cache.shape
+    heads = head_size, rotary_mode == "interleaved"
+
+    def rotated(x: Tensor) -> Tensor:
+        (rows, width), out = x.shape, x.new_empty(x.shape)
+        launch(rope_rows, *share(rows, width), width, x, x.stride(0), out, *angles, *heads)
+        return out
+
+    return rotated(with_rows(query)), rotated(with_rows(key))
+
+
+@Kernel
+def scatter_rows(
+    task: int, each: int, rows: int, width: int, key: Pointer, value: Pointer,
+    key_cache: Pointer, value_cache: Pointer, slots: Pointer, capacity: int,
+) -> None:  # fmt: skip
+    for row in rows_of(task, each, rows):
+        slot = slots[row]
+        if 0 <= slot < capacity:  # a replayed graph has had no contract check
+            move(key_cache + slot * width, key + row * width, width)
+            move(value_cache + slot * width, value + row * width, width)
+
+
+def npu_scatter_pa_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    **_: Any,
+) -> None:
+    blocks, block_size, heads, size = key_cache.shape
+    tasks, slots = share(key.shape[0], heads * size), slot_mapping.contiguous()
+    tensors = key, value, key_cache, value_cache
+    launch(scatter_rows, *tasks, heads * size, *tensors, slots, blocks * block_size)

@@ -1,0 +1,159 @@
+# Exported from notebooks/operators/05_products.md; last synced as 82bd1878efc4.
+"""The inner loop of every matrix product: a few rows times one panel, summed in registers."""
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+
+from ascend_ref.host.cpu import CPU
+from ascend_ref.host.simd import (
+    Function,
+    Pointer,
+    Vector,
+    inline,
+    load,
+    prefetch,
+    routine,
+    stack,
+    store,
+    view,
+)
+from ascend_ref.host.vectors import bits, dot_bf16, dot_int8, floats, fma, int16_pairs, splat
+
+ROWS, PANEL = 6, CPU.panel
+TWO_PANELS = 2 * PANEL
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a kind of weight is stored, and how the CPU multiplies by it.
+
+    A panel is `[steps, PANEL, depth]`: each step holds `depth` successive K values of `PANEL`
+    columns. `expand(step, part)` turns one of a step's `parts` into a vector, a lane to a column,
+    and `multiply_add(x, vector, sums)` takes 32 bits of x, as `staged`, for each part.
+    """
+
+    name: str
+    stored: torch.dtype
+    depth: int
+    parts: int
+    expand: Function = field(repr=False)
+    multiply_add: Function = field(default=fma, repr=False)
+    staged: torch.dtype = torch.float32
+
+    @property
+    def reach(self) -> int:
+        """K values in a step."""
+        return self.parts * 4 // self.staged.itemsize
+
+    @property
+    def sums(self) -> str:
+        return "float32" if self.staged.is_floating_point else "int32"
+
+
+@inline
+def as_floats(step: Pointer, part: int) -> Vector:
+    return floats(load(step, PANEL))
+
+
+@inline
+def as_words(step: Pointer, part: int) -> Vector:
+    return load(view(step, "int32"), PANEL)
+
+
+@inline
+def bf16_half(step: Pointer, part: int) -> Vector:
+    """A bfloat16 is the top half of a float32, so a pair unpacks with a shift and a mask."""
+    words = as_words(step, 0)
+    return bits(words & -0x10000 if part else words << 16)
+
+
+@inline
+def int8_pairs(step: Pointer, part: int) -> Vector:
+    return int16_pairs(load(step, TWO_PANELS))
+
+
+@inline
+def int4_nibble(step: Pointer, part: int) -> Vector:
+    return floats(as_words(step, 0) << 28 - 4 * part >> 28)
+
+
+FLOAT32 = Layout("float32", torch.float32, 1, 1, as_floats)
+FLOAT16 = Layout("float16", torch.float16, 1, 1, as_floats)
+BFLOAT16 = Layout("bfloat16", torch.bfloat16, 2, 2, bf16_half)
+if CPU.bf16_dot is not None:
+    BFLOAT16 = Layout("bfloat16", torch.bfloat16, 2, 1, as_words, dot_bf16, torch.bfloat16)
+W8A8 = Layout("w8a8", torch.int8, 2, 1, int8_pairs, dot_int8, torch.int16)
+if CPU.int8_depth == 4:
+    W8A8 = Layout("w8a8", torch.int8, 4, 1, as_words, dot_int8, torch.int8)
+W8A16 = Layout("w8a16", torch.int8, 1, 1, as_floats)
+W4A16 = Layout("w4a16", torch.int32, 1, 8, int4_nibble)
+
+
+def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
+    """A loop for exactly this many rows and panels, so that LLVM keeps every sum in a register."""
+    expand, multiply_add, parts, kind = (
+        layout.expand,
+        layout.multiply_add,
+        layout.parts,
+        layout.sums,
+    )
+    size, cells, zero = PANEL * layout.depth, rows * panels, 0.0 if kind == "float32" else 0
+    room, lines = cells * PANEL, max(1, size * layout.stored.itemsize // 64)
+    width, unit = layout.stored.itemsize, "float32" if layout.staged == torch.float32 else "int32"
+
+    @inline
+    def run(
+        x: Pointer, row_stride: int, x_stride: int, weights: Pointer, gap: int, steps: int,
+        out: Pointer, resume: bool, ahead: Pointer, pace: int,
+    ) -> None:  # fmt: skip
+        sums, x = stack(room, kind), view(x, unit)
+        for cell in range(cells):
+            store(
+                sums + cell * PANEL,
+                load(out + cell * PANEL, PANEL) if resume else splat(zero, PANEL),
+            )
+        for _ in range(steps):
+            for _line in range(lines):
+                for panel in range(panels):
+                    prefetch(ahead + panel * gap * width)
+                ahead = ahead + pace
+            for part in range(parts):
+                for panel in range(panels):
+                    vector = expand(weights + panel * gap, part)
+                    for row in range(rows):
+                        place = sums + (row * panels + panel) * PANEL
+                        store(place, multiply_add(x[row * row_stride], vector, load(place, PANEL)))
+                x = x + x_stride
+            weights = weights + size
+        for cell in range(cells):
+            store(out + cell * PANEL, load(sums + cell * PANEL, PANEL))
+
+    return run
+
+
+@functools.cache
+def multiplier(layout: Layout) -> Function:
+    """`multiply(rows, ...)` runs the tile for 1 to 6 rows; 0 means one row and two panels."""
+    one, two, three, four, five, six = (tile(layout, rows) for rows in range(1, ROWS + 1))
+    twin = tile(layout, 1, 2)
+
+    @routine
+    def multiply(rows: int, *arguments: Pointer) -> None:
+        if rows == 6:
+            six(*arguments)
+        elif rows == 5:
+            five(*arguments)
+        elif rows == 4:
+            four(*arguments)
+        elif rows == 3:
+            three(*arguments)
+        elif rows == 2:
+            two(*arguments)
+        elif rows == 1:
+            one(*arguments)
+        else:
+            twin(*arguments)
+
+    return multiply

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 1f2e36d7dcb7.
+# Exported from notebooks/engine/03_options.md; last synced as ed3e2cdd563c.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -13,6 +13,7 @@ from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
 from ascend_ref.compat import is_runtime_default
+from ascend_ref.speculation import methods
 
 BLOCK_SIZE = 128
 
@@ -61,7 +62,6 @@ ENGINE_LIMITS: list[tuple[str, Sequence[object], str]] = [
 ]
 
 MUST_BE_OFF: dict[str, object] = {
-    "speculative_config": None,
     "model_config.runner_type": "generate",
     "model_config.enable_prompt_embeds": False,
     "model_config.enable_trace_replay": False,
@@ -134,12 +134,17 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
         for option, honoured, reason in limits
         if attrgetter(option)(config) not in honoured
     ]
+    models = [config.model_config]
+    if (speculative := config.speculative_config) and speculative.draft_model_config not in models:
+        models.append(speculative.draft_model_config)
     problems += [
-        f"{config.model_config.architecture} has {feature}: {NOT_BUILT}"
+        f"{model.architecture} has {feature}: {NOT_BUILT}"
+        for model in models
         for flag, feature in UNSUPPORTED_MODELS.items()
-        if getattr(config.model_config, flag)
+        if getattr(model, flag)
     ]
     problems += [f"{name}: {NOT_BUILT}" for name in UNSUPPORTED_VARIABLES if getattr(envs, name)]
+    problems += methods.refusals(config)
     if problems:
         raise ValueError("ascend_ref cannot honour this configuration:\n- " + "\n- ".join(problems))
 

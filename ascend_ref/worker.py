@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 26ccd9a2555d.
+# Exported from notebooks/engine/08_worker.md; last synced as a92464c9b4f0.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 import atexit
@@ -19,8 +19,9 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ascend_ref.device.current import current_device
@@ -32,6 +33,8 @@ from ascend_ref.quantization.loading import load_model
 from ascend_ref.runner import kv_cache
 from ascend_ref.runner.runner import Runner
 from ascend_ref.runner.step import Step
+from ascend_ref.speculation.methods import load_drafter
+from ascend_ref.speculation.speculator import Speculator
 
 
 class Worker(WorkerBase):
@@ -57,8 +60,11 @@ class Worker(WorkerBase):
         config.compilation_config.mode = CompilationMode.NONE  # we do the splitting ourselves
         with set_current_vllm_config(config):
             model = load_model(config)
-            pack_weights(model, self.hardware)
+            drafter = self.drafter = load_drafter(config, self.hardware, model)
+            models = nn.ModuleList([model, *(drafter.models if drafter else ())])
+            pack_weights(models, self.hardware)
             self.runner = Runner(config, self.hardware, model, self.attention)
+        self.speculator = drafter and Speculator(config, self.runner, drafter)
         router = self.runner.router
         reader = Reader(model, router.sites, config.lora_config or LoRAConfig())
         self.library = Library(reader, router.serving)
@@ -71,7 +77,8 @@ class Worker(WorkerBase):
 
     @property
     def layers(self) -> dict[str, Attention]:
-        return get_layers_from_vllm_config(self.vllm_config, Attention)
+        own = get_layers_from_vllm_config(self.vllm_config, Attention)
+        return {**own, **(self.drafter.layers if self.drafter else {})}
 
     @property
     def attention(self) -> list[PagedAttention]:
@@ -81,13 +88,16 @@ class Worker(WorkerBase):
         wishes = {
             n: layer.get_kv_cache_config(self.vllm_config) for n, layer in self.layers.items()
         }
+        if self.drafter and self.drafter.models:  # it may read old tokens late: free no block early
+            return {n: FullAttentionManager.layer_config(w.spec) for n, w in wishes.items() if w}
         return {name: wish for name, wish in wishes.items() if wish}
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         router = self.runner.router
+        forwards = [self.runner.forward, *(self.drafter.forwards if self.drafter else ())]
         with router.applying(router.banks[-1] if router.banks else None):
-            return kv_cache.cache_bytes(self.vllm_config, self.runner.forward, self.attention)
+            return kv_cache.cache_bytes(self.vllm_config, forwards, self.attention)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """With `--max-model-len auto`, vLLM shortens the limit to what the cache can hold."""
@@ -104,16 +114,26 @@ class Worker(WorkerBase):
         for bank in [*reversed(self.runner.router.banks), None]:
             with self.runner.router.applying(bank):
                 self.runner.forward.capture(variant=bank)
+        if self.drafter:
+            self.drafter.capture()
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         """None tells the engine to call `sample_tokens` next."""
         self.library.follow(scheduler_output)
+        if self.speculator:
+            self.speculator.follow(scheduler_output)
         self.runner.launch(scheduler_output)
         return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Step | ModelRunnerOutput:
-        return self.library.report(self.runner.sample(grammar_output))
+        step = self.runner.sample(grammar_output)
+        if self.speculator:
+            self.speculator.propose(step)
+        return self.library.report(step)
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        return self.speculator.drafts() if self.speculator else None
 
     def synchronize_device(self) -> None:
         self.hardware.mark()()

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as d01da69a642b.
+# Exported from notebooks/devices/01_devices.md; last synced as a0d00265932c.
 """What the layers and the runner need from a device, beyond its operators."""
 
 from abc import ABC, abstractmethod
@@ -28,6 +28,7 @@ class Device(ABC):
     dtypes: tuple[torch.dtype, ...]  # the first is the default
     pins_memory: bool
     graph_tokens: int  # the largest step that is worth a graph
+    row_cost: float  # what one more token adds to a step, where reading the weights costs 1
 
     @abstractmethod
     def activate(self, index: int) -> None:

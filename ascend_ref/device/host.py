@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 380880886787.
+# Exported from notebooks/devices/01_devices.md; last synced as 99029f508d00.
 """The CPU, made to behave like a card."""
 
 import math
@@ -42,6 +42,7 @@ class HostDevice(Device):
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     pins_memory = False
     graph_tokens = 64
+    row_cost = 0.2
 
     def __init__(self, label: str) -> None:
         self.label, self.pool = label, Pool()

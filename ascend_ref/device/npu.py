@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as c3acb0acc076.
+# Exported from notebooks/devices/01_devices.md; last synced as a85c4027b1a1.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ class NpuDevice(Device):
     dtypes = (torch.bfloat16, torch.float16)
     pins_memory = True
     graph_tokens = 256
+    row_cost = 0.01  # an estimate: a card computes 100 rows or more in the time of one read
 
     def __init__(self, label: str) -> None:
         self.label = label

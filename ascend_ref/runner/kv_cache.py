@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 2a3d5e88b41a.
+# Exported from notebooks/engine/08_worker.md; last synced as 22c6567b2542.
 """How large the KV cache may be, and its memory."""
 
 from collections.abc import Iterable
@@ -31,13 +31,16 @@ def allocate(
     return block_bytes
 
 
-def cache_bytes(config: VllmConfig, forward: Forward, layers: list[PagedAttention]) -> int:
-    """Profile the largest step, and return what is left for the cache."""
+def cache_bytes(config: VllmConfig, forwards: list[Forward], layers: list[PagedAttention]) -> int:
+    """Profile the largest step of each model, and return what is left for the cache."""
+    forward = forwards[0]
     device, cache, scheduler = forward.device, config.cache_config, config.scheduler_config
     spans = forward.dummy(scheduler.max_num_batched_tokens)
     batch = lay_out(spans, cache.block_size, base=forward.base, width=1)
     allocate(layers, len(spans) + 1, config, device)
-    activations = device.peak_bytes(partial(forward.call, batch.size, forward.upload(batch)))
+    activations = sum(
+        device.peak_bytes(partial(each.call, batch.size, each.upload(batch))) for each in forwards
+    )
     block_bytes = allocate(layers, 1, config, device)
 
     graph_pool = activations * max(forward.plan.sizes, default=0) // batch.size

@@ -1,0 +1,75 @@
+# Exported from notebooks/features/03_speculation.md; last synced as f6e56096c516.
+"""The speculative methods that are built, and the options that each one honours."""
+
+from dataclasses import fields
+from typing import TYPE_CHECKING, NamedTuple
+
+from pydantic.fields import FieldInfo
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from ascend_ref.device.base import Device
+
+if TYPE_CHECKING:
+    from ascend_ref.speculation.drafter import Drafter
+
+
+class Method(NamedTuple):
+    drafter: str  # imported only by the worker
+    options: tuple[str, ...]
+
+
+COMMON = (
+    *("method", "model", "max_model_len"),
+    *("num_speculative_tokens", "num_speculative_tokens_per_batch_size"),
+    *("target_model_config", "target_parallel_config"),  # vLLM fills in these four
+    *("draft_model_config", "draft_parallel_config"),
+)
+WINDOW = ("prompt_lookup_min", "prompt_lookup_max")
+SUFFIX = ("max_tree_depth", "max_cached_requests", "corpus_tokens")
+CHECKPOINT = (
+    *("subfolder", "revision", "code_revision", "draft_load_config"),
+    *("enforce_eager", "draft_tensor_parallel_size", "draft_decode_context_parallel_size"),
+    *WINDOW,  # vLLM overwrites these with zero
+)
+METHODS = {
+    "ngram": Method("lookup.Ngram", WINDOW),
+    "suffix": Method("lookup.Suffix", tuple(f"suffix_decoding_{name}" for name in SUFFIX)),
+    "draft_model": Method("models.DraftModel", (*CHECKPOINT, "quantization")),
+    "eagle": Method("models.Eagle", CHECKPOINT),
+    "eagle3": Method("models.Eagle", CHECKPOINT),
+}
+
+
+def refusals(config: VllmConfig) -> list[str]:
+    """Each part of the speculative configuration that we would otherwise ignore."""
+    if (options := config.speculative_config) is None:
+        return []
+    name = options.custom_method or options.method
+    if name not in METHODS:
+        return [f"speculative method {name!r} is not built: choose from {', '.join(METHODS)}"]
+    problems = []
+    for field in fields(options):
+        default = field.default.default if isinstance(field.default, FieldInfo) else field.default
+        honoured = field.name in COMMON + METHODS[name].options
+        if not honoured and getattr(options, field.name) != default:
+            problems.append(f"speculative_config.{field.name} must be {default} with {name}")
+    if options.draft_tensor_parallel_size not in (
+        None,
+        config.parallel_config.tensor_parallel_size,
+    ):
+        problems.append("speculative_config.draft_tensor_parallel_size must be the target's")
+    if options.enforce_eager is False and config.model_config.enforce_eager:
+        problems.append("speculative_config.enforce_eager cannot be off while the target's is on")
+    if name.startswith("eagle") and options.draft_model_config.quantization:
+        problems.append("speculative_config.model is a quantized EAGLE head, which is not built")
+    return problems
+
+
+def load_drafter(config: VllmConfig, device: Device, target: nn.Module) -> "Drafter | None":
+    if (options := config.speculative_config) is None:
+        return None
+    path = f"ascend_ref.speculation.{METHODS[str(options.method)].drafter}"
+    drafter: Drafter = resolve_obj_by_qualname(path)(config, device, target)
+    return drafter

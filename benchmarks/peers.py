@@ -15,6 +15,15 @@ def requirement(home: Path) -> str:
     return "==".join(home.name.rsplit("-", 1))
 
 
+def alias_as_vllm(home: Path) -> None:
+    """Its `vllm` command looks itself up under the name of the official package."""
+    (site,) = home.glob("lib/*/site-packages")
+    version = f"{home.name.rpartition('-')[2]}+cpu"
+    alias = site / f"vllm-{version}.dist-info"
+    alias.mkdir(exist_ok=True)
+    (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+
+
 def install(home: Path) -> None:
     """Set up one of the environments above, unless that has been done."""
     if (home / "ready").exists():
@@ -29,6 +38,7 @@ def install(home: Path) -> None:
         subprocess.run([python, "-m", "pip", "install", "torch==2.13.0+cpu"], check=True)
         (home / "excluded.txt").write_text("torch\ntorchaudio\ntorchcodec\ntorchvision\n")
         subprocess.run([*uv, requirement(home), "--excludes", home / "excluded.txt"], check=True)
+        alias_as_vllm(home)
     else:
         # Compiled for this very CPU: a generic build can be several times slower.
         build = ["--no-cache", "--no-binary", "llama-cpp-python", requirement(home)]

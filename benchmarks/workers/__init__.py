@@ -28,7 +28,6 @@ def work(start: Callable[..., Measure], *packages: str) -> None:
     """Start with the options that the harness sends, then measure each workload that follows."""
     connection: Connection[Any, Any] = Connection(int(sys.argv[1]))
     measure = start(**connection.recv())
-    found = (next(iter(metadata.distributions(name=name)), None) for name in packages)
-    connection.send({package.name: package.version for package in found if package})
+    connection.send({package: metadata.version(package) for package in packages})
     while True:
         connection.send(measure(connection.recv()))

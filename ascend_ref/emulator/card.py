@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/04_emulator.md; last synced as 9b2346ec3392.
+# Exported from notebooks/devices/05_work_in_flight.md; last synced as 9b2346ec3392.
 """The pretend card's state. It hears of each launch, copy and wait from the placeholder CANN."""
 
 import atexit

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/04_emulator.md; last synced as c6266aa50ca3.
+# Exported from notebooks/devices/05_work_in_flight.md; last synced as c6266aa50ca3.
 """What a stretch of code asked of the card, in order."""
 
 from collections import Counter

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/05_emulated_graphs.md; last synced as cd24df6b7d70.
+# Exported from notebooks/devices/06_emulated_graphs.md; last synced as cd24df6b7d70.
 """Capture, update and replay: torch_npu's own methods, each followed by the emulator's part."""
 
 import weakref

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/04_emulator.md; last synced as fb044207cac1.
+# Exported from notebooks/devices/05_work_in_flight.md; last synced as fb044207cac1.
 """Work that a card may not have finished yet, and what the host must wait for to know."""
 
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The emulator changes its whole process, so tests marked `emulated` share a separate one."""
+"""The emulator changes its whole process, so tests that use `emulator_process` run in that one."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -8,12 +8,8 @@ import pytest
 from ascend_ref import emulator
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "emulated: runs in the process that started the emulator")
-
-
 @pytest.fixture(scope="session")
-def emulated_process():
+def emulator_process():
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, initializer=emulator.start) as process:
         yield process
@@ -21,9 +17,8 @@ def emulated_process():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    if pyfuncitem.get_closest_marker("emulated") is None:
+    if (process := pyfuncitem.funcargs.get("emulator_process")) is None:
         return None
-    process = pyfuncitem._request.getfixturevalue("emulated_process")
     arguments = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
     process.submit(pyfuncitem.obj, **arguments).result(timeout=300)
     return True

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ascend_ref import emulator, ops
 from ascend_ref.emulator import EmulatorError
 
-pytestmark = pytest.mark.emulated
+pytestmark = pytest.mark.usefixtures("emulator_process")
 
 
 def randn(*shape, dtype=torch.float32, seed=0):

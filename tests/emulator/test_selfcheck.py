@@ -1,0 +1,68 @@
+"""`ascend-ref selfcheck` passes sound devices and catches wrong kernels."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ascend_ref import ops, selfcheck
+from ascend_ref.selfcheck.report import check_operators
+
+# The fault is in the kernel under torch_npu, where a card's would be. The reference is untouched.
+WRONG_ON_THE_CARD = """
+import sys
+from ascend_ref import emulator, selfcheck
+emulator.start()
+from ascend_ref.emulator import numbers
+sound = numbers.host_function
+def host_function(overload):
+    if "swiglu" not in overload.__name__:
+        return sound(overload)
+    return lambda x, *args: sound(overload)(x.roll(x.shape[-1] // 2, -1), *args)
+numbers.host_function = host_function
+sys.exit(selfcheck.main([]))
+"""
+
+
+def verdicts(*arguments):
+    variables = os.environ | {"ASCEND_REF_DEVICE": "emulator"}
+    done = subprocess.run(
+        [sys.executable, *arguments], env=variables, capture_output=True, text=True
+    )
+    table = [line.split("|") for line in done.stdout.splitlines() if line.startswith("|")][2:]
+    failed = {row[1].strip(): row[3].strip() for row in table if row[2].strip() != "ok"}
+    assert len(table) > len(ops.OPERATORS), done.stderr
+    return done.returncode, failed
+
+
+def test_the_emulator_passes():
+    assert verdicts("-m", "ascend_ref.cli", "selfcheck") == (0, {})
+
+
+def test_a_wrong_kernel_fails_its_own_row_and_the_model():
+    status, failed = verdicts("-c", WRONG_ON_THE_CARD)
+    assert (status, set(failed)) == (1, {"SwiGLU", "tiny model: eager", "tiny model: graph"})
+
+
+def test_the_host_passes_and_every_operator_has_a_case(monkeypatch):
+    monkeypatch.setitem(ops.OPERATORS, "npu_forgotten", ops.npu_swiglu)
+    assert [row.name for row in check_operators("cpu") if not row.passed] == ["npu_forgotten"]
+
+
+def test_a_kernel_that_raises_is_a_row(monkeypatch):
+    def broken(*args):
+        raise RuntimeError("call aclnnRmsNorm failed\nand a long story")
+
+    monkeypatch.setattr(ops.npu_rms_norm, "host", broken)
+    first, _, last = check_operators("cpu", "RMS norm")
+    assert not first.passed and first.detail.endswith("call aclnnRmsNorm failed")
+    assert last.passed
+
+
+@pytest.mark.parametrize("device", ["npu", "gpu"])
+def test_an_unusable_device_is_explained(device, monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", os.environ | {"ASCEND_REF_DEVICE": device})
+    os.environ.pop("ASCEND_HOME_PATH", None)
+    assert selfcheck.main([]) == 2
+    assert "ASCEND_REF_DEVICE" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as ed3e2cdd563c.
+# Exported from notebooks/engine/03_options.md; last synced as 6ac839bf5778.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -135,8 +135,8 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
         if attrgetter(option)(config) not in honoured
     ]
     models = [config.model_config]
-    if (speculative := config.speculative_config) and speculative.draft_model_config not in models:
-        models.append(speculative.draft_model_config)
+    if (drafting := config.speculative_config) and drafting.draft_model_config:
+        models.append(drafting.draft_model_config)
     problems += [
         f"{model.architecture} has {feature}: {NOT_BUILT}"
         for model in models

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/05_model_drafters.md; last synced as b1b1020989a4.
+# Exported from notebooks/features/05_model_drafters.md; last synced as 9e349b89f935.
 """Drafters that are models: a small relative of the target, or an EAGLE head on top of it."""
 
 from abc import abstractmethod
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
@@ -20,6 +22,7 @@ from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.quantization.loading import choose_format, load_model
+from ascend_ref.quantization.method import QuantizedMethod
 from ascend_ref.requests import Request, Share, in_flight
 from ascend_ref.runner.batch import Span
 from ascend_ref.runner.forward import Forward
@@ -27,9 +30,15 @@ from ascend_ref.speculation.drafter import Drafter
 
 
 def bytes_read(model: nn.Module) -> int:
-    """The weights that one step reads. Of an embedding table it reads only a few rows."""
-    weights = model.named_parameters(remove_duplicate=False)
-    return sum(weight.nbytes for name, weight in weights if "embed" not in name)
+    """Roughly what one step reads: its matrices, at two bytes a weight or one if quantized."""
+    total = 0
+    for layer in model.modules():
+        size = 1 if isinstance(getattr(layer, "quant_method", None), QuantizedMethod) else 2
+        if isinstance(layer, LinearBase):
+            total += size * layer.input_size * layer.output_size
+        elif isinstance(layer, ParallelLMHead):
+            total += size * layer.num_embeddings * layer.embedding_dim
+    return total
 
 
 class ModelDrafter(Drafter):

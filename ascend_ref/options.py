@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 6ac839bf5778.
+# Exported from notebooks/engine/03_options.md; last synced as 5c1ebab486ec.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -157,7 +157,7 @@ UNSUPPORTED_FIELDS = {  # each with the value that turns it off
 }
 
 
-def check_request(params: SamplingParams | PoolingParams) -> None:
+def check_request(params: SamplingParams | PoolingParams, grammar_backend: str) -> None:
     """Refuse one request, before it reaches the engine. The server answers with a 400."""
     if isinstance(params, PoolingParams):
         return
@@ -166,3 +166,10 @@ def check_request(params: SamplingParams | PoolingParams) -> None:
             raise VLLMValidationError(f"{name} is refused: {NOT_BUILT}", parameter=name)
     if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
         raise VLLMValidationError("logit_bias holds NaN", parameter="logit_bias")
+    rule = params.structured_outputs
+    if rule and rule.structural_tag and grammar_backend == "guidance":
+        raise VLLMValidationError(
+            "structural_tag is refused with the guidance backend, to which vLLM passes a tag's "
+            "schema in a form that accepts any JSON. Use xgrammar, or the default",
+            parameter="structured_outputs",
+        )

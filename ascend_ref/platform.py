@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as dc281e1dd013.
+# Exported from notebooks/engine/02_plugin.md; last synced as f2e5d9c74d66.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ class AscendPlatform(Platform):
     dist_backend = device.collectives
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
     simple_compile_backend = "eager"
+    grammar_backend = "auto"  # of this process's engine: a request arrives without its config
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -102,6 +103,7 @@ class AscendPlatform(Platform):
 
         if vllm_config.model_config is not None:
             options.check_engine(vllm_config, device.dtypes)
+            cls.grammar_backend = vllm_config.structured_outputs_config.backend
             logger.info_once("ascend_ref runs on %s", device.label)
 
     @classmethod
@@ -110,4 +112,4 @@ class AscendPlatform(Platform):
     ) -> None:
         from ascend_ref import options
 
-        options.check_request(params)
+        options.check_request(params, cls.grammar_backend)

@@ -8,6 +8,8 @@ import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.structured_output.backend_guidance import serialize_guidance_grammar
+from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 
 from tools.oracle import TOLERANCE, check, generate, greedy, worst_error
 from tools.tiny import engine, random_prompt, tiny_model
@@ -75,26 +77,37 @@ def test_regex_choice_grammar_and_object(llm):
     closing = {"logit_bias": dict.fromkeys(llm.get_tokenizer().encode('"}'), 6.0)}
     regex, choice, grammar, objects = texts(
         llm,
-        constrained(regex=r"\d{3}-[a-f]{2}"),
+        constrained(regex=r"[0-9]{3}-[a-f]{2}"),
         constrained(choice=["north", "south"]),
         constrained(grammar='root ::= "(" digit "+" digit ")"\ndigit ::= "1" | "2"'),
         constrained(json_object=True, extra=closing),
     )
-    assert all(re.fullmatch(r"\d{3}-[a-f]{2}", text) for text in regex)
+    assert all(re.fullmatch(r"[0-9]{3}-[a-f]{2}", text) for text in regex)
     assert set(choice) <= {"north", "south"}
     assert all(re.fullmatch(r"\([12]\+[12]\)", text) for text in grammar)
     assert all(isinstance(json.loads(text), dict) for text in objects)
 
 
-def test_structural_tag(llm):
-    tag = {"structures": [{"begin": "@call", "schema": SCHEMAS[0], "end": "!"}], "triggers": ["@c"]}
+TAG = {"structures": [{"begin": "@call", "schema": SCHEMAS[0], "end": "!"}], "triggers": ["@c"]}
+
+
+def test_structural_tag():
+    llm = engine(max_num_seqs=2, enforce_eager=True)
     eager = {"logit_bias": dict.fromkeys(llm.get_tokenizer().encode("@c"), 8.0)}
-    params = constrained(structural_tag=json.dumps({"type": "structural_tag", **tag}), extra=eager)
+    params = constrained(structural_tag=json.dumps(TAG), extra=eager)
     (output,) = generate(llm, [random_prompt(4)], params)
-    calls = [call for c in output.outputs for call in re.findall(r"@c(.*?)!", c.text)]
+    calls = [call for c in output.outputs for call in re.findall(r"@c(.*?)!", c.text, re.DOTALL)]
     assert calls
     for call in calls:
         jsonschema.validate(json.loads(call.removeprefix("all")), SCHEMAS[0])
+
+
+def test_a_structural_tag_is_refused_while_guidance_would_drop_its_schema():
+    grammar = serialize_guidance_grammar(StructuredOutputOptions.STRUCTURAL_TAG, TAG)
+    assert '%json {"grammars"' in grammar, "vLLM has mended this: remove the refusal"
+    llm = engine(max_num_seqs=2, **ENGINES["guidance"])
+    with pytest.raises(VLLMValidationError, match="xgrammar"):
+        generate(llm, [random_prompt(4)], constrained(structural_tag=json.dumps(TAG)))
 
 
 def test_a_plain_neighbour_is_unchanged(llm):

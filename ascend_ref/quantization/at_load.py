@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 556dbef99e61.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 482efef10c6a.
 """Quantize an ordinary checkpoint while it loads."""
 
 from dataclasses import replace
@@ -12,8 +12,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from ascend_ref.quantization.base import Format
-from ascend_ref.quantization.method import QuantizedMethod, with_bias
-from ascend_ref.quantization.schemes import Product, place
+from ascend_ref.quantization.method import QuantizedMethod
+from ascend_ref.quantization.schemes import place
 from ascend_ref.quantization.stored import FLOATS, Stored
 from ascend_ref.quantization.weights import Weight, round_to_nearest
 
@@ -41,13 +41,13 @@ class AtLoadW4A16(AtLoad):
 
 
 class Int8Table(QuantizedMethod):
-    def __init__(self, format: Format, weight: Weight, dtype: torch.dtype, device: Any) -> None:
-        super().__init__(format)
-        self.values = place(weight.values, torch.int8, device)
-        self.scales = place(weight.scales, dtype, device)
+    def install(self, layer: Any, parts: list[Weight], device: torch.device) -> None:
+        (weight,) = parts
+        layer.integers = nn.Parameter(place(weight.values, torch.int8, device), requires_grad=False)
+        self.scales = place(weight.scales, layer.params_dtype, device)
 
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
-        values, scales = (t.index_select(0, ids.flatten()) for t in (self.values, self.scales))
+        values, scales = (t.index_select(0, ids.flatten()) for t in (layer.integers, self.scales))
         return (values.to(scales.dtype) * scales).view(*ids.shape, -1)
 
 
@@ -56,10 +56,9 @@ def quantize_head(model: nn.Module, format: AtLoad) -> None:
     for head in [table for table in tables if isinstance(table, ParallelLMHead)]:
         floats = head.get_parameter("weight")
         weight = round_to_nearest(floats.data.cpu(), floats.dtype)
-        head.quant_method = method = QuantizedMethod(format)
-        method.product = Product(with_bias([weight], head), floats.dtype, floats.device)
         for table in tables:
             if table.weight is floats:
                 table.weight = nn.Parameter(floats.new_empty(0), requires_grad=False)
-                if table is not head:
-                    table.quant_method = Int8Table(format, weight, floats.dtype, floats.device)
+                method = (QuantizedMethod if table is head else Int8Table)(format)
+                method.install(table, [weight], floats.device)
+                table.quant_method = method

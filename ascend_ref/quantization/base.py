@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 0dfcf17e63f2.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 5535d619d3c1.
 """What every format shares: its answers to vLLM, and the refusal of what we cannot read."""
 
 from abc import abstractmethod
@@ -61,7 +61,8 @@ class Format(QuantizationConfig):
         method = hf_quant_cfg["quant_method"]
         if method and not any(method in format.names for format in Format.__subclasses__()):
             raise unsupported(f"a checkpoint quantized with {method}")
-        return cls.names[0] if method in cls.names and user_quant in (None, *cls.names) else None
+        aliased = len(cls.names) > 1 and method in cls.names and user_quant in cls.names
+        return cls.names[0] if aliased else None
 
     def get_name(self) -> Any:
         return self.names[0]

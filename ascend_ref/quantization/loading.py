@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 5fad8b4ae6d8.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 69b51f29e362.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator
@@ -158,7 +158,9 @@ def load_model(config: VllmConfig) -> nn.Module:
     except CheckpointError as problem:
         file = file_of(problem.args[0], model_config)
         raise ValueError(f"{file}: {str(problem).strip()}") from problem
-    if isinstance(format, AtLoad) and model_config.head_dtype == model_config.dtype:
+    # An adapter may carry a copy of the head, which is checked against the float one.
+    float_head = config.lora_config or model_config.head_dtype != model_config.dtype
+    if isinstance(format, AtLoad) and not float_head:
         quantize_head(model, format)
     if isinstance(format, ModelSlim) and format.cache and config.cache_config.cache_dtype == "auto":
         use_int8_cache(model, format, config)

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 885c8b15d17b.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 0ff91d2b0d5a.
 """What vLLM calls a quantization method: it collects a layer's tensors, then multiplies."""
 
 from collections import defaultdict
@@ -58,7 +58,7 @@ class QuantizedMethod(LinearMethodBase):
                 problem = f"is {name}, but is fused with {stored[0].name}, which is {names[0]}"
                 raise shard.error("weight", f"{problem}: quantize them alike")
         if parts := [weight for weight in weights if weight]:
-            self.product = Product(with_bias(parts, layer), layer.params_dtype, device)
+            self.install(layer, parts, device)
         else:
             matrix = torch.cat([shard.matrix(*FLOATS) for shard in stored])
             layer.weight = nn.Parameter(matrix.to(device, layer.params_dtype), requires_grad=False)
@@ -66,6 +66,12 @@ class QuantizedMethod(LinearMethodBase):
         for suffix in self.format.tensors.keys() - {"weight"}:  # LoRA asks `weight` for its device
             delattr(layer, suffix)
         self.shards.clear()
+
+    def install(self, layer: Any, parts: list[Weight], device: torch.device) -> None:
+        self.product = Product(with_bias(parts, layer), layer.params_dtype, device)
+        layer.integers = nn.ParameterList(  # so that whoever weighs the model counts them
+            nn.Parameter(piece.values, requires_grad=False) for piece in self.product.pieces
+        )
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """The bias is inside the product already, in the form that its operator wants."""

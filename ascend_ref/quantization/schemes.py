@@ -1,7 +1,7 @@
-# Exported from notebooks/features/06_quantization.md; last synced as ba328fd6057c.
+# Exported from notebooks/features/06_quantization.md; last synced as 971f7ade0b72.
 """The ways to multiply by a quantized weight. Only these call the integer operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -74,11 +74,15 @@ class Static:
         )
 
 
-def scheme(weight: Weight, dtype: torch.dtype, device: torch.device) -> Callable[[Tensor], Tensor]:
+def scheme(
+    weight: Weight, dtype: torch.dtype, device: torch.device
+) -> WeightOnly | Dynamic | Static:
     plain = weight.bits == 8 and not weight.group and not weight.zeros.any()
     if weight.inputs == "half" or not plain:
         return WeightOnly(weight, dtype, device)
-    return (Dynamic if weight.inputs == "dynamic" else Static)(weight, dtype, device)
+    if weight.inputs == "dynamic":
+        return Dynamic(weight, dtype, device)
+    return Static(weight, dtype, device)
 
 
 MOST_OUTPUTS = 65_280  # the operators' limit, rounded down to whole tiles

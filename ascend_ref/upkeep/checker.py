@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/05_uses.md; last synced as f5854aefe88a.
+# Exported from notebooks/upkeep/05_uses.md; last synced as 0824fb7d9497.
 """Ask the type checker ty, as an editor would, what is wrong and where a name is defined."""
 
 import ast
@@ -32,7 +32,8 @@ STUBS = {
     "torch/nn/__init__.pyi": OPEN + "class Module:\n def __call__(self, *a, **k) -> Any: ...",
     "msgspec/__init__.pyi": OPEN + RECORD.format("Struct"),
     "pydantic/__init__.pyi": OPEN + "class BaseModel:\n def __init__(self, **fields): ...",
-    "pydantic/dataclasses.pyi": "from dataclasses import dataclass as dataclass",
+    "pydantic/dataclasses.pyi": OPEN
+    + "@dataclass_transform()\ndef dataclass(cls=None, **options): ...",
 }
 
 

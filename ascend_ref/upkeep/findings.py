@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/04_names.md; last synced as 1eb92d7e5d38.
+# Exported from notebooks/upkeep/04_names.md; last synced as aa0543780072.
 """What drift reports, and the two sides that it compares."""
 
 import ast
@@ -36,14 +36,14 @@ def form(symbols: Symbols, symbol: Symbol | None) -> str:
             return f"{prefix}{node.name}({ast.unparse(node.args)}){returns}"
         case ast.ClassDef(name) if symbol:
             if constructor := symbols.member(symbol, "__init__"):
-                return form(symbols, constructor).replace("__init__", name, 1)
+                return form(symbols, constructor).replace("__init__", f"class {name}", 1)
             fields = [
                 f"{last_name(field.target)}{'=...' if field.value else ''}"
                 for parent in reversed(symbols.ancestry(symbol))
                 for field in ast.iter_child_nodes(parent.node)
                 if isinstance(field, ast.AnnAssign)
             ]
-            return f"{name}({', '.join(fields)})"
+            return f"class {name}({', '.join(fields)})"
         case ast.stmt():
             return textwrap.shorten(ast.unparse(node), 160)
     return f"module {symbol.name}" if symbol else ""

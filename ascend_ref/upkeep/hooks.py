@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/06_hooks.md; last synced as 9b1451e22468.
+# Exported from notebooks/upkeep/06_hooks.md; last synced as 6697099797e3.
 """Breaks where vLLM uses the plugin: subclasses, monkey patches and stand-in classes."""
 
 import ast
@@ -123,8 +123,9 @@ def too_narrow(
     if now and at[1] not in upgrade.old.dead:
         earlier = counterpart(upgrade.old, upgrade.earlier(owner), name)
         before = failures(upgrade.old, earlier, mine, kind == "patch")
-        # If it never fitted and the plugin has its own caller, vLLM's calls do not reach it.
-        now = set() if before and name in {*upgrade.called, "forward"} else now - before
+        never_fitted = any(name == "forward" or re.match("missing|receives", why) for why in before)
+        has_own_caller = name == "forward" or name in upgrade.called
+        now = set() if never_fitted and has_own_caller else now - before
     if now and target:
         message = f"vLLM's call to {mine.short} fails: {'; '.join(sorted(now))}"
         yield upgrade.finding(*at, target.name, f"{kind} signature", message)

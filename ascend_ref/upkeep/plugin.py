@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/03_reading_a_plugin.md; last synced as 173394cc55e5.
+# Exported from notebooks/upkeep/03_reading_a_plugin.md; last synced as ad6a0a767e59.
 """Read a plugin, and work out which of its code a given version of vLLM would never run."""
 
 import ast
@@ -209,7 +209,7 @@ class Reach:
             then, otherwise = (b if isinstance(b, list) else [b] for b in (node.body, node.orelse))
             if isinstance(result := self.tests.value(node.test, names), bool):
                 self.decided[node.test] = result
-                self.bury(node.test, *(otherwise if result else then))
+                self.bury(*(otherwise if result else then))
             elif self.is_undecidable(node.test, names):
                 self.bury(*then, *otherwise)
         elif isinstance(node, ast.BoolOp):

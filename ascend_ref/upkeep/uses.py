@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/05_uses.md; last synced as 5ee152c7817c.
+# Exported from notebooks/upkeep/05_uses.md; last synced as cc34ec5033c1.
 """Breaks where the plugin uses vLLM: what the type checker objects to only on the new version."""
 
 import ast
@@ -86,14 +86,16 @@ class Uses:
             symbol = self.definition(module, node)
             if symbol and not upgrade.new.resolve(symbol.name):
                 yield upgrade.finding(module, node, symbol.name, "attribute removed", message)
-            elif rule == "missing-attribute" and (symbol := self.retyped(module, node.value)):
-                yield upgrade.finding(module, node, symbol.name, "type changed", message)
+            elif rule == "missing-attribute":
+                is_container = re.match(r"Object of type `(dict|list|tuple)\[[^|]*`", message)
+                if symbol := self.retyped(module, node.value) or (symbol if is_container else None):
+                    yield upgrade.finding(module, node, symbol.name, "type changed", message)
         elif rule in CALL_RULES or rule == "invalid-argument-type":
             calls = [call for call in nodes if isinstance(call, ast.Call)]
             is_whole = (node.lineno, node.col_offset) == diagnostic.start
             is_argument = rule != "missing-argument" and is_whole and calls[:1] == [node]
             for call in calls[is_argument:][:1]:
-                symbol = self.definition(module, call, new=True)
+                symbol = self.definition(module, call, new=True) or self.vllm_base(module, call)
                 if symbol is None or self.may_be_ours(symbol, call):
                     continue
                 if rule in CALL_RULES or self.is_reordered(symbol, call, node):
@@ -113,6 +115,13 @@ class Uses:
             and method.owner in (base.name for base in new.ancestry(subclass))
             for subclass in self.upgrade.classes
         )
+
+    def vllm_base(self, module: Module, call: ast.Call) -> Symbol | None:
+        """The class of vLLM's whose fields a dataclass of the plugin's inherits."""
+        new = self.upgrade.new
+        callee = new.evaluate(module, call.func)
+        bases = new.ancestry(callee) if callee and not new.member(callee, "__init__") else []
+        return next((base for base in bases if base.is_vllm), None)
 
     def retyped(self, module: Module, node: ast.expr) -> Symbol | None:
         """The name in vLLM that a value comes from, if its definition has changed."""

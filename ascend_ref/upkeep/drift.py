@@ -1,8 +1,9 @@
-# Exported from notebooks/upkeep/07_upgrade.md; last synced as 2f7b5460ab84.
+# Exported from notebooks/upkeep/07_upgrade.md; last synced as ca913285e411.
 """`ascend-ref drift`: what in a plugin breaks between two versions of vLLM."""
 
 import argparse
 import ast
+import gc
 import json
 import re
 import sys
@@ -119,6 +120,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")
     options = parser.parse_args(argv)
+    gc.set_threshold(200_000)  # syntax trees are millions of objects, and none of them is garbage
     try:
         findings = drift(options.folder, options.old, options.new)
     except (UpkeepError, OSError) as error:

@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/04_names.md; last synced as aa0543780072.
+# Exported from notebooks/upkeep/04_names.md; last synced as 15b8690fd525.
 """What drift reports, and the two sides that it compares."""
 
 import ast
@@ -63,8 +63,13 @@ class Upgrade:
 
     @cached_property
     def called(self) -> set[str]:
-        """The names that the plugin itself calls."""
-        return {last_name(n.func) for _, n in self.live_nodes() if isinstance(n, ast.Call)}
+        """The names that the plugin itself calls, or puts in a variable to call."""
+        names = set()
+        for _, node in self.live_nodes():
+            match node:
+                case ast.Call(callee) | ast.Assign([ast.Name()], ast.Name() as callee):
+                    names.add(last_name(callee))
+        return names
 
     @cached_property
     def classes(self) -> list[Symbol]:

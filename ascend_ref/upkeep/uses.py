@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/05_uses.md; last synced as cc34ec5033c1.
+# Exported from notebooks/upkeep/05_uses.md; last synced as 6665ed78e840.
 """Breaks where the plugin uses vLLM: what the type checker objects to only on the new version."""
 
 import ast
@@ -84,6 +84,9 @@ class Uses:
         message = diagnostic.message.partition("\n")[0]
         if rule in ATTRIBUTE_RULES and isinstance(node, ast.Attribute):
             symbol = self.definition(module, node)
+            defines_it = isinstance(node.ctx, ast.Store) and last_name(node.value) == "self"
+            if defines_it or (symbol and self.may_be_ours(symbol, node)):
+                return
             if symbol and not upgrade.new.resolve(symbol.name):
                 yield upgrade.finding(module, node, symbol.name, "attribute removed", message)
             elif rule == "missing-attribute":
@@ -96,7 +99,7 @@ class Uses:
             is_argument = rule != "missing-argument" and is_whole and calls[:1] == [node]
             for call in calls[is_argument:][:1]:
                 symbol = self.definition(module, call, new=True) or self.vllm_base(module, call)
-                if symbol is None or self.may_be_ours(symbol, call):
+                if symbol is None or self.may_be_ours(symbol, call.func):
                     continue
                 if rule in CALL_RULES or self.is_reordered(symbol, call, node):
                     yield upgrade.finding(module, call, symbol.name, "call changed", message)
@@ -107,13 +110,12 @@ class Uses:
             if isinstance(source, ast.expr) and (symbol := self.retyped(module, source)):
                 yield upgrade.finding(module, node, symbol.name, "type changed", message)
 
-    def may_be_ours(self, method: Symbol, call: ast.Call) -> bool:
-        """Whether a call through a field of vLLM's type may reach the plugin's own override."""
-        new, receiver = self.upgrade.new, getattr(call.func, "value", None)
-        return isinstance(receiver, ast.Attribute) and any(
-            method.short in new.scope(subclass)
-            and method.owner in (base.name for base in new.ancestry(subclass))
-            for subclass in self.upgrade.classes
+    def may_be_ours(self, member: Symbol, use: ast.expr) -> bool:
+        """Whether a field of vLLM's type may hold a class of the plugin's that has this member."""
+        new, owner = self.upgrade.new, member.owner.rpartition(".")[2]
+        return isinstance(getattr(use, "value", None), ast.Attribute) and any(
+            member.short in new.scope(ours) and owner in (base.short for base in new.ancestry(ours))
+            for ours in self.upgrade.classes
         )
 
     def vllm_base(self, module: Module, call: ast.Call) -> Symbol | None:

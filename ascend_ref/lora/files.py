@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 95cdbec3b37d.
+# Exported from notebooks/features/02_lora_serving.md; last synced as fd0ad186b2c8.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib
@@ -86,10 +86,21 @@ class Reader:
         name, _ = parse_fine_tuned_lora_name(f"{module}.lora_A.weight", self.mapper)
         site = self.sites.get(name)
         if site and isinstance(site.layer, VocabParallelEmbedding):
-            base = site.layer.weight.detach().clone().cpu()[: site.layer.org_vocab_size].float()
-            if saved.shape == base.shape and base.allclose(saved.float(), rtol=2**-7, atol=1e-6):
+            base, is_float = self.base_matrix(site), bool(site.layer.weight.numel())
+            rounding = 1e-6 if is_float else base.abs().amax(dim=1, keepdim=True) / 127
+            limit = rounding + base.abs() * torch.finfo(torch.bfloat16).eps
+            if saved.shape == base.shape and ((saved - base).abs() <= limit).all():
                 return
         raise ValueError(f"{key} is neither a LoRA weight nor a copy of the base model's")
+
+    def base_matrix(self, site: Site) -> Tensor:
+        layer, method = site.layer, site.layer.quant_method
+        if site.is_table:
+            rows = method.embedding(layer, torch.arange(site.inputs).to(layer.weight.device))
+        else:
+            identity = torch.eye(site.inputs, dtype=self.dtype).to(layer.weight.device)
+            rows = method.apply(layer, identity).T
+        return cast(Tensor, rows.cpu()[: layer.org_vocab_size].float())
 
     def factors(
         self, name: str, pair: dict[bool, Tensor], rank: int, scale: float

@@ -129,6 +129,18 @@ def test_families_with_mixed_steps_in_graphs(name):
     check_adapters(llm, [random_prompt(length) for length in (5, 20, 110)], adapters, greedy(4))
 
 
+def test_a_quantized_base():
+    model = tiny_model(tie_word_embeddings=True)
+    options = {"quantization": "w8a16", "dtype": "float16", "max_loras": 1}
+    llm = graphed(model, enable_lora_embedding_modules=True, **options)
+    adapter, prompts = tiny_adapter(model, target_modules=EVERYTHING), [random_prompt(30)] * 2
+    tuned, plain = generate(llm, prompts, greedy(), lora_request=[adapter, None])
+    rounding = worst_error(model, plain)  # what int8 costs without any adapter
+    assert (
+        worst_error(adapted(model, adapter), tuned) < 3 * rounding < worst_error(model, tuned) / 3
+    )
+
+
 @emulated
 def test_launches_and_uploads_do_not_grow(monkeypatch):
     llm, sends, send = graphed(), [], Transfer.send

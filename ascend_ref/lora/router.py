@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora.md; last synced as 6c2e7c4d105f.
+# Exported from notebooks/features/02_lora.md; last synced as 1e91fa32f2d3.
 """Choose a bank for each step, and tell the device which adapter each token uses."""
 
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from ascend_ref.lora.bank import Adapter, Bank, bank_widths
 from ascend_ref.lora.layers import AdaptedMethod, Site, find_sites
 from ascend_ref.requests import Share
 
-PATIENCE = 16  # steps on a bank that is too wide cost about as much as filling a narrower one
+PATIENCE = 32  # steps on a bank that is too wide cost about as much as filling a narrower one
 
 
 class Routes(NamedTuple):

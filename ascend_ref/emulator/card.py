@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/05_work_in_flight.md; last synced as 9b2346ec3392.
+# Exported from notebooks/devices/05_work_in_flight.md; last synced as d26686e21cac.
 """The pretend card's state. It hears of each launch, copy and wait from the placeholder CANN."""
 
 import atexit
@@ -48,7 +48,7 @@ class Card:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
-        self.computing = False
+        self.computing = self.connected = False
         self.counters: list[Counts] = []
         self.local = Local()
         self.streams = Streams()
@@ -61,9 +61,9 @@ class Card:
 
     def connect(self, never: bool = False) -> None:
         """Have CANN call us only when there is something to do, so that timing sees none of it."""
-        wanted = not never and (self.computing or bool(self.counters))
-        address = ctypes.cast(self.observer, ctypes.c_void_p).value
-        ctypes.c_void_p.in_dll(self.library, "observer").value = address if wanted else None
+        self.connected = not never and (self.computing or bool(self.counters))
+        address = ctypes.cast(self.observer, ctypes.c_void_p).value if self.connected else None
+        ctypes.c_void_p.in_dll(self.library, "observer").value = address
         ctypes.c_int.in_dll(self.library, "computing").value = self.computing
 
     def submit(self, *tasks: Task) -> None:

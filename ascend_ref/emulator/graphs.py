@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/06_emulated_graphs.md; last synced as cd24df6b7d70.
+# Exported from notebooks/devices/06_emulated_graphs.md; last synced as ad2ebd8c17dc.
 """Capture, update and replay: torch_npu's own methods, each followed by the emulator's part."""
 
 import weakref
@@ -86,7 +86,7 @@ class Graphs:
             ]
 
     def replay(self, _: None, graph: Any) -> None:
-        recording = self.recordings[graph]
+        recording = self.recordings.get(graph) or Recording()
         if not self.card.computing:
             return
         if not recording.complete:
@@ -109,7 +109,7 @@ class Graphs:
         self.card.tape = self.recording.tasks
 
     def graph_task_update_begin(self, _: None, stream: Any, handle: Any) -> None:
-        self.group = self.groups[handle]
+        self.group = self.groups.get(handle) or Group(Recording())
         last = self.group.recording.last_replay
         waited_for = self.card.streams.unfinished(stream.npu_stream)
         if last and not last.finished and last not in waited_for:
@@ -122,7 +122,7 @@ class Graphs:
 
     def graph_task_update_end(self, _: None, stream: Any) -> None:
         new, self.card.tape = self.card.tape, None
-        if new is None or not self.card.computing:
+        if new is None or not (self.card.computing and self.group.recording.complete):
             return
         before, after = ([step.name for step in steps(tasks)] for tasks in (self.group.tasks, new))
         if before != after:
@@ -146,11 +146,12 @@ class Graphs:
         self.card.submit()
 
 
-def followed_by(real: Callable[..., Any], extra: Callable[..., None]) -> Callable[..., Any]:
+def followed_by(card: Card, real: Callable[..., Any], extra: Callable[..., None]) -> Any:
     @wraps(real)
     def both(*args: Any, **kwargs: Any) -> Any:
         result = real(*args, **kwargs)
-        extra(result, *args, **kwargs)
+        if card.connected:
+            extra(result, *args, **kwargs)
         return result
 
     return both
@@ -167,4 +168,4 @@ def patch_graphs(card: Card) -> None:
         (npu.graphs, functions),  # where automatic capture finds them
     ]:
         for name in names:
-            setattr(owner, name, followed_by(getattr(owner, name), getattr(graphs, name)))
+            setattr(owner, name, followed_by(card, getattr(owner, name), getattr(graphs, name)))

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 0e630912a134.
+# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 5a8cc6c1144f.
 """Import the real torch_npu on top of the placeholder CANN libraries."""
 
 import ctypes
@@ -70,6 +70,8 @@ def load() -> ctypes.CDLL:
         os.environ.pop(name, None)  # torch_npu would load real kernels from there
     if torch.version.cuda:
         forget_cuda_allocator_options(Path(torch.__file__).parent)
+        # Beside a card torch has no CUDA. This one would look for a GPU on each `current_stream()`.
+        torch.cuda.is_available = lambda: False
     with (
         # Left on the path, the wheel would break `import torch` in spawned processes.
         mock.patch.object(sys, "path", [str(wheel), *sys.path]),

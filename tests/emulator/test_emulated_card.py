@@ -319,6 +319,17 @@ def test_attention_update_by_hand_before_or_after_the_replay():
     attention.check(doubled / 2, [3, 4], [50, 7])
 
 
+def test_a_graph_captured_without_computing_can_only_be_counted():
+    with emulator.computing(False):
+        attention = Attention().capture_by_hand()
+        with emulator.count() as counts:
+            attention.update([2, 4], [5, 5])
+            attention.graph.replay()
+    assert (counts.updates, counts.replays, counts.launches) == (1, 1, 0)
+    with pytest.raises(EmulatorError, match="not computing"):
+        attention.graph.replay()
+
+
 def test_a_replay_without_its_update_would_hang():
     attention = Attention().capture_by_hand()
     attention.update([2, 4], [5, 5])

@@ -1,6 +1,7 @@
 """`ascend-ref selfcheck` passes sound devices and catches wrong kernels."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,11 +10,10 @@ import pytest
 from ascend_ref import ops, selfcheck
 from ascend_ref.selfcheck.report import check_operators
 
-# The fault is in the kernel under torch_npu, where a card's would be. The reference is untouched.
-WRONG_ON_THE_CARD = """
-import sys
-from ascend_ref import emulator, selfcheck
-emulator.start()
+# One process checks twice. The second time the fault is under torch_npu, where a card's would be.
+SOUND_THEN_WRONG = """
+from ascend_ref import cli
+print("status", cli.main(["selfcheck"]))
 from ascend_ref.emulator import numbers
 sound = numbers.host_function
 def host_function(overload):
@@ -21,27 +21,29 @@ def host_function(overload):
         return sound(overload)
     return lambda x, *args: sound(overload)(x.roll(x.shape[-1] // 2, -1), *args)
 numbers.host_function = host_function
-sys.exit(selfcheck.main([]))
+print("status", cli.main(["selfcheck"]))
 """
 
 
-def verdicts(*arguments):
+@pytest.fixture(scope="module")
+def reports():
+    """The exit status and the failed rows of each run."""
     variables = os.environ | {"ASCEND_REF_DEVICE": "emulator"}
-    done = subprocess.run(
-        [sys.executable, *arguments], env=variables, capture_output=True, text=True
-    )
-    table = [line.split("|") for line in done.stdout.splitlines() if line.startswith("|")][2:]
-    failed = {row[1].strip(): row[3].strip() for row in table if row[2].strip() != "ok"}
-    assert len(table) > len(ops.OPERATORS), done.stderr
-    return done.returncode, failed
+    command = [sys.executable, "-c", SOUND_THEN_WRONG]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [
+        (int(status), dict(re.findall(r"^\| (.*?) +\| FAILED \| (.*?) *\|$", text, re.MULTILINE)))
+        for text, status in re.findall(r"(.*?)^status (\d)$", done.stdout, re.DOTALL | re.MULTILINE)
+    ]
 
 
-def test_the_emulator_passes():
-    assert verdicts("-m", "ascend_ref.cli", "selfcheck") == (0, {})
+def test_the_emulator_passes(reports):
+    assert reports[0] == (0, {})
 
 
-def test_a_wrong_kernel_fails_its_own_row_and_the_model():
-    status, failed = verdicts("-c", WRONG_ON_THE_CARD)
+def test_a_wrong_kernel_fails_its_own_row_and_the_model(reports):
+    status, failed = reports[1]
     assert (status, set(failed)) == (1, {"SwiGLU", "tiny model: eager", "tiny model: graph"})
 
 

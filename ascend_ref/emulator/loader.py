@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 5a8cc6c1144f.
+# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 89b588d7e482.
 """Import the real torch_npu on top of the placeholder CANN libraries."""
 
 import ctypes
@@ -31,17 +31,20 @@ def refuse_real_cann() -> None:
 
 
 def forget_cuda_allocator_options(torch_folder: Path) -> None:
-    """Empty torch's set of allocator option names, which a CUDA build has already filled.
+    """Spoil the names that a CUDA build has added to torch's set of allocator options.
 
     torch_npu registers some of the same names, and a duplicate aborts the process. A libstdc++
-    `unordered_set` begins with four words: buckets, bucket count, first node and size.
+    `unordered_set` has its first node in its third word. A node is: next node, text, length.
     """
-    c10 = ctypes.CDLL(str(torch_folder / "lib" / "libc10.so"))
-    keys = c10["_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"]
+    path = torch_folder / "lib" / "libc10.so"
+    symbol = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
+    keys, own_names = ctypes.CDLL(str(path))[symbol], path.read_bytes()
     keys.restype = ctypes.POINTER(ctypes.c_size_t)
-    words = keys()
-    ctypes.memset(words[0], 0, words[1] * ctypes.sizeof(ctypes.c_size_t))
-    words[2] = words[3] = 0
+    node = keys()[2]
+    while node:
+        node, text, length = (ctypes.c_size_t * 3).from_address(node)
+        if ctypes.string_at(text, length) not in own_names:
+            ctypes.memset(text, ord("-"), 1)
 
 
 def load() -> ctypes.CDLL:

@@ -17,7 +17,8 @@ def python(code, **variables):
 
 
 def test_a_started_process_can_fork_and_exits_cleanly():
-    done = python("""
+    done = python(
+        """
 import multiprocessing, sys, torch
 from ascend_ref import emulator
 path = list(sys.path)
@@ -33,7 +34,9 @@ child = multiprocessing.get_context("fork").Process(
 child.start()
 child.join()
 sys.exit(child.exitcode)
-""")
+""",
+        PYTORCH_NPU_ALLOC_CONF="expandable_segments:True",
+    )  # as many Ascend users have it
     assert (done.returncode, done.stdout) == (0, "[2.0, 2.0]\n"), done.stderr
 
 

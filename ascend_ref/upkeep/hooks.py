@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/06_hooks.md; last synced as 6697099797e3.
+# Exported from notebooks/upkeep/06_hooks.md; last synced as ec567a56d9c9.
 """Breaks where vLLM uses the plugin: subclasses, monkey patches and stand-in classes."""
 
 import ast
@@ -72,23 +72,26 @@ def call_at(text: str, start: int) -> ast.Call | None:
     return None
 
 
-def calls_in(symbols: Symbols, target: Symbol, theirs: Signature) -> set[Call]:
-    """The ways in which vLLM calls a function of this name, as far as they can be seen."""
+def calls_in(symbols: Symbols, target: Symbol, theirs: Signature, replaced: set[str]) -> set[Call]:
+    """The ways in which vLLM calls a function of this name, outside the `replaced` methods."""
     name = target.owner.rpartition(".")[2] if target.short == "__init__" else target.short
-    # Classes, and torch's `forward` methods, are mostly called through a variable.
-    calls, is_indirect = set(), name != target.short or name.startswith("forward")
-    for text in (module.text for module in symbols.vllm):
-        for match in re.finditer(rf"{name}\(", text) if name in text else ():
+    calls, is_seen, is_indirect = set(), False, name.startswith("forward")
+    for text in (module.text for module in symbols.vllm if name in module.text):
+        for match in re.finditer(rf"{name}\(", text):
             before = text[max(match.start() - 8, 0) : match.start()]
-            if re.search(r"(\w|def |class |super\(\)\.)\Z", before):
+            is_call = not re.search(r"(\w|def |class |super\(\)\.)\Z", before)
+            if not is_call or (call := call_at(text, match.end() - 1)) is None:
                 continue
-            if call := call_at(text, match.end() - 1):
-                keywords = tuple(keyword.arg or "*" for keyword in call.keywords)
-                if "*" in keywords or any(isinstance(a, ast.Starred) for a in call.args):
-                    is_indirect = True
-                else:
-                    calls.add((len(call.args), keywords))
-    return calls | {fullest_call(theirs)} if is_indirect or not calls else calls
+            is_seen = True
+            caller = text.rfind("\n    def ", 0, match.start()) + len("\n    def ")
+            if before.endswith("self.") and text[caller : text.find("(", caller)] in replaced:
+                continue
+            keywords = tuple(keyword.arg or "*" for keyword in call.keywords)
+            if "*" in keywords or any(isinstance(a, ast.Starred) for a in call.args):
+                is_indirect = True
+            else:
+                calls.add((len(call.args), keywords))
+    return calls | {fullest_call(theirs)} if is_indirect or not is_seen else calls
 
 
 def counterpart(symbols: Symbols, owner: Symbol | None, name: str) -> Symbol | None:
@@ -111,7 +114,14 @@ def failures(symbols: Symbols, target: Symbol | None, mine: Symbol, is_patch: bo
     ours = signature(mine.node, bound if is_patch else not mine.is_marked("staticmethod"))
     if ours == theirs:
         return set()
-    return {why for c in calls_in(symbols, target, theirs) if (why := failure(c, theirs, ours))}
+    own = symbols.resolve(mine.owner)
+    replaced = {
+        name
+        for name in (symbols.scope(own) if own and not is_patch else ())
+        if not re.search(rf"(super\(.*\)|[A-Z]\w*)\.{name}\(", mine.module.text)  # calls vLLM's
+    }
+    calls = calls_in(symbols, target, theirs, replaced)
+    return {why for call in calls if (why := failure(call, theirs, ours))}
 
 
 def too_narrow(

@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/05_uses.md; last synced as 6665ed78e840.
+# Exported from notebooks/upkeep/05_uses.md; last synced as bea22ab3e4ee.
 """Breaks where the plugin uses vLLM: what the type checker objects to only on the new version."""
 
 import ast
@@ -103,9 +103,13 @@ class Uses:
                     continue
                 if rule in CALL_RULES or self.is_reordered(symbol, call, node):
                     yield upgrade.finding(module, call, symbol.name, "call changed", message)
-        elif (rule in SHAPE_RULES and "`None`" not in message) or re.search(
-            "unpack|read-only", message
-        ):
+        elif "read-only" in message and isinstance(node, ast.Attribute):
+            # To the checker, `self.name = ...` is its own definition, so we look in the bases.
+            bases = (b for c in upgrade.classes if c.node in nodes for b in upgrade.new.ancestry(c))
+            inherited = (upgrade.new.member(base, node.attr) for base in bases if base.is_vllm)
+            if symbol := self.retyped(module, node) or next(filter(None, inherited), None):
+                yield upgrade.finding(module, node, symbol.name, "type changed", message)
+        elif (rule in SHAPE_RULES and "`None`" not in message) or "unpack" in message:
             source = getattr(nodes[1], "value", node) if "unpack" in message else node
             if isinstance(source, ast.expr) and (symbol := self.retyped(module, source)):
                 yield upgrade.finding(module, node, symbol.name, "type changed", message)

@@ -1,8 +1,10 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 99029f508d00.
+# Exported from notebooks/devices/01_devices.md; last synced as e3d9d8e1008b.
 """The CPU, made to behave like a card."""
 
+import ctypes
 import math
 import mmap
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,6 +17,11 @@ from ascend_ref.device.base import Device, Graph
 from ascend_ref.host.graph import HostGraph, Pool
 
 MODEST_CACHE_BYTES = 2 << 30
+
+
+def dismiss_threads() -> None:
+    """End torch's idle OpenMP threads, or a forked child would wait for them for ever."""
+    ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(1)
 
 
 class RecordedCalls:
@@ -46,6 +53,7 @@ class HostDevice(Device):
 
     def __init__(self, label: str) -> None:
         self.label, self.pool = label, Pool()
+        os.register_at_fork(before=dismiss_threads)
 
     def activate(self, index: int) -> None:
         """The CPU is already ours."""

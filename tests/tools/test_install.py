@@ -14,16 +14,17 @@ from tools import oracle, tiny
 from tools.cells import ROOT
 from tools.environment import LOOPBACK
 
+# No __main__ guard, and torch's threads are already running when vLLM forks its engine.
 SCRIPT = """
-import pickle, sys
+import pickle, sys, torch
 from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 
-if __name__ == "__main__":
-    sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=3, ignore_eos=True)
-    (output,) = LLM(sys.argv[1]).generate("Hello there", sampling)
-    with open("result.pickle", "wb") as result:
-        pickle.dump((sys.modules[type(current_platform).__module__].__file__, output), result)
+torch.ones(1 << 22).exp().sum()
+sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=3, ignore_eos=True)
+(output,) = LLM(sys.argv[1]).generate("Hello there", sampling)
+with open("result.pickle", "wb") as result:
+    pickle.dump((sys.modules[type(current_platform).__module__].__file__, output), result)
 """
 
 
@@ -33,7 +34,7 @@ def contents(package):
 
 
 def test_a_wheel_and_a_git_url_install_a_working_backend(tmp_path):
-    ours = ("ASCEND_REF", "PYTHONPATH", "VLLM_")
+    ours = ("ASCEND_REF", "PYTHONPATH", "VLLM_", "OMP_")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
     def run(*command, cwd=tmp_path):

@@ -77,9 +77,9 @@ def main() -> None:
 
     columns = "launches", "updates", "replays", "uploads", "downloads", "waits"
     print("| mode | batch | ms a step | " + " | ".join(columns) + " |\n" + "| --- " * 9 + "|")
-    for (mode, batch), seconds in times.items():
+    for (mode, batch), samples in times.items():
         totals = " | ".join(str(getattr(counts[mode, batch], name)) for name in columns)
-        print(f"| {mode} | {batch} | {statistics.median(seconds) * 1e3:.2f} | {totals} |")
+        print(f"| {mode} | {batch} | {statistics.median(samples) * 1e3:.2f} | {totals} |")
 
 
 if __name__ == "__main__":

@@ -4,13 +4,15 @@ VENV ?= .venv
 VLLM ?= $(shell sed -n 's/^vllm_version *= *"\(.*\)".*/\1/p' ascend_ref/versions.toml)
 OLDEST := $(shell sed -n 's/^vllm_oldest *= *"\(.*\)".*/\1/p' ascend_ref/versions.toml)
 WORKERS ?= 2
+TESTS ?= tests/engine
 NOTEBOOKS ?= notebooks
 
 BIN := $(abspath $(VENV))/bin
 RUNTIME := $(VENV)/.runtime-$(VLLM)
 DEV := $(VENV)/.dev-$(VLLM)
 # Without bytecode, importing vLLM takes three times as long.
-INSTALL := "$(BIN)/uv" pip install --python "$(BIN)/python" --compile-bytecode -e . vllm==$(VLLM)
+BYTECODE ?= --compile-bytecode
+INSTALL := "$(BIN)/uv" pip install --python "$(BIN)/python" $(BYTECODE) -e . vllm==$(VLLM)
 RUN := PATH="$(BIN):$$PATH"
 # Starting engines takes most of the tests' time and uses one core, so files run side by side.
 PYTEST := $(RUN) OMP_NUM_THREADS=1 pytest --nbval -n $(WORKERS) --dist loadfile
@@ -29,11 +31,12 @@ test: lint docs ## everything that CI checks
 	$(PYTEST) --durations 15 -m "not emulator_only" $(ARGS)
 	ASCEND_REF_DEVICE=emulator $(PYTEST) --durations 5 -m "emulated or emulator_only" tests/engine
 
+# Compiling every installed file takes longer than a short run, so here imports write the bytecode.
 window: ## the end-to-end tests on the oldest supported vLLM, in an environment of its own
-	$(MAKE) end-to-end VENV=_build/oldest VLLM=$(OLDEST)
+	PYTHONDONTWRITEBYTECODE= $(MAKE) end-to-end VENV=_build/oldest VLLM=$(OLDEST) BYTECODE=
 
 end-to-end: $(DEV)
-	$(PYTEST) -m "not emulator_only" tests/engine $(ARGS)
+	$(PYTEST) -m "not emulator_only" $(TESTS) $(ARGS)
 
 lint: $(DEV) ## the export check, ruff and mypy
 	$(RUN) python -m tools.literate check

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/02_graphs.md; last synced as 106685bda2ba.
+# Exported from notebooks/devices/02_graphs.md; last synced as f463b7d1d0ee.
 """An ACL graph whose attention calls can be given new lengths before each replay."""
 
 from typing import Any, NamedTuple
@@ -25,8 +25,9 @@ class AttentionTask(NamedTuple):
 
 
 class AclGraph:
-    def __init__(self, pool: Any, update_stream: Any) -> None:
-        self.graph, self.pool, self.update_stream = torch_npu.npu.NPUGraph(), pool, update_stream
+    def __init__(self, pool: Any, stream: Any, update_stream: Any) -> None:
+        self.graph, self.pool = torch_npu.npu.NPUGraph(), pool
+        self.stream, self.update_stream = stream, update_stream
         self.tasks: list[AttentionTask] = []
         self.workspace: torch.Tensor | None = None
 
@@ -57,8 +58,9 @@ class AclGraph:
         if self.tasks:
             npu, stream = torch_npu.npu, self.update_stream
             attention = torch_npu.npu_fused_infer_attention_score.out
-            stream.wait_stream(npu.current_stream())  # the last replay may still be running
-            with npu.stream(stream):
+            stream.wait_stream(self.stream)  # the last replay may still be running
+            npu.set_stream(stream)
+            try:
                 for handle, updated, args, kwargs in self.tasks:
                     npu.graph_task_update_begin(stream, handle)
                     attention(
@@ -69,4 +71,6 @@ class AclGraph:
                     )
                     npu.graph_task_update_end(stream)
                     updated.record(stream)
+            finally:
+                npu.set_stream(self.stream)
         self.graph.replay()

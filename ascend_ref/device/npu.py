@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as a85c4027b1a1.
+# Exported from notebooks/devices/01_devices.md; last synced as 1cc5d0157b4d.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
@@ -28,11 +28,12 @@ class NpuDevice(Device):
         torch_npu.npu.set_device(index)
         torch_npu.npu.config.allow_internal_format = True  # or a cast to NZ does nothing
         self.pool = torch_npu.npu.graph_pool_handle()
+        self.stream = torch_npu.npu.current_stream()  # asking costs as much as a launch
         self.capture_stream, self.update_stream = torch_npu.npu.Stream(), torch_npu.npu.Stream()
 
     def mark(self) -> Callable[[], None]:
         event = torch_npu.npu.Event()
-        event.record()
+        event.record(self.stream)
         return lambda: event.synchronize()
 
     def pack(self, weight: torch.Tensor, *, also_table: bool) -> torch.Tensor:
@@ -62,7 +63,7 @@ class NpuDevice(Device):
         torch_npu.npu.synchronize()
 
     def graph(self) -> Graph:
-        return AclGraph(self.pool, self.update_stream)
+        return AclGraph(self.pool, self.stream, self.update_stream)
 
     def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
         return borrow(tensor)

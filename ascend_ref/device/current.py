@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 57289be5828e.
+# Exported from notebooks/devices/01_devices.md; last synced as 001fdd14ee85.
 """The one device of this process."""
 
 from functools import cache
@@ -15,7 +15,10 @@ def current_device() -> Device:
         from ascend_ref import emulator
 
         emulator.start()
-    if choice.name in ("npu", "emulator"):
+        from ascend_ref.device.npu import NpuDevice
+
+        return NpuDevice(label, rehearsal=lambda: emulator.computing(False))
+    if choice.name == "npu":
         from ascend_ref.device.npu import NpuDevice
 
         return NpuDevice(label)

@@ -1,8 +1,8 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 1cc5d0157b4d.
+# Exported from notebooks/devices/01_devices.md; last synced as 36b93757dab8.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch_npu
@@ -21,8 +21,11 @@ class NpuDevice(Device):
     graph_tokens = 256
     row_cost = 0.01  # an estimate: a card computes 100 rows or more in the time of one read
 
-    def __init__(self, label: str) -> None:
-        self.label = label
+    def __init__(
+        self, label: str, rehearsal: Callable[[], AbstractContextManager[object]] = nullcontext
+    ) -> None:
+        """`rehearsal` surrounds a pass that is run only to see how much memory it takes."""
+        self.label, self.rehearsal = label, rehearsal
 
     def activate(self, index: int) -> None:
         torch_npu.npu.set_device(index)
@@ -45,7 +48,8 @@ class NpuDevice(Device):
     def peak_bytes(self, forward: Callable[[], object]) -> int:
         torch_npu.npu.reset_peak_memory_stats()
         before = torch_npu.npu.memory_allocated()
-        forward()
+        with self.rehearsal():
+            forward()
         return int(torch_npu.npu.max_memory_allocated() - before)
 
     def spare_bytes(self, utilization: float) -> int:

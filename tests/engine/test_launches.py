@@ -21,7 +21,7 @@ EVERYTHING = {
     "logit_bias": {3: 1.0},
     "allowed_token_ids": list(range(200)),
     "bad_words": ["xy"],
-    "min_tokens": 8,
+    "min_tokens": 500,
     "stop_token_ids": [4],
     "logprobs": 2,
 }
@@ -29,16 +29,15 @@ EVERYTHING = {
 
 def decode_step(llm, batch, **options):
     """The counts of one step in the middle of a generation."""
-    core = llm.llm_engine
-    for index in range(batch):
-        params = SamplingParams(max_tokens=8, ignore_eos=True, **{"temperature": 0, **options})
-        core.add_request(f"r{index}", {"prompt_token_ids": random_prompt(3 + index)}, params)
-    for _ in range(4):
-        core.step()
+    core, names = llm.llm_engine, [f"r{index}" for index in range(batch)]
+    for name in names:
+        params = SamplingParams(max_tokens=500, ignore_eos=True, **{"temperature": 0, **options})
+        core.add_request(name, {"prompt_token_ids": random_prompt(3)}, params)
+    while len(core.step()) < batch:  # a grammar is compiled in the background
+        assert core.has_unfinished_requests()
     with emulator.count() as counts:
         core.step()
-    while core.has_unfinished_requests():
-        core.step()
+    core.abort_request(names)
     return counts
 
 
@@ -65,7 +64,7 @@ def test_sampling_options_add_no_upload_and_no_wait():
 
 
 def test_a_grammar_adds_one_upload_at_any_batch_size():
-    rule = {"regex": "[a-z]{20}"}
+    rule = {"regex": "[a-z]{900}"}
     one, many = (
         decode_step(engine(), batch, structured_outputs=StructuredOutputsParams(**rule))
         for batch in (2, 7)

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 0f90922b2218.
+# Exported from notebooks/features/02_lora_serving.md; last synced as de927158dd70.
 """vLLM's schedulers, taught to hear from the worker that an adapter failed or changed."""
 
 from dataclasses import dataclass, field
@@ -32,7 +32,10 @@ class AdapterScheduler(Scheduler):
             self.grammar_compile_error_reqs[request_id] = RequestError("validation_error", reason)
         self.kv_cache_manager.evict_blocks(news.spoiled_blocks)
         if news.cache_is_stale and self.cache_config.enable_prefix_caching:
-            self.reset_prefix_cache(reset_running_requests=True)
+            try:
+                self.reset_prefix_cache(reset_running_requests=True)
+            except RuntimeError:  # a session that waits for more input is holding its blocks
+                self.kv_cache_manager.evict_blocks(set(range(1, self.kv_cache_config.num_blocks)))
 
         outputs = super().update_from_output(scheduler_output, news)
         for client in outputs.values():

@@ -21,7 +21,7 @@ from ascend_ref.options import lora_limits
 from tools.adapters import adapted, check_adapters, request_for, tiny_adapter
 from tools.oracle import TOLERANCE, generate, greedy, logits, worst_error
 from tools.server import serve
-from tools.tiny import engine, random_prompt, tiny_model, worker
+from tools.tiny import VOCAB, engine, random_prompt, tiny_model, worker
 
 emulated = pytest.mark.emulated
 WEIGHTS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"
@@ -129,6 +129,20 @@ def test_families_with_mixed_steps_in_graphs(name):
     check_adapters(llm, [random_prompt(length) for length in (5, 20, 110)], adapters, greedy(4))
 
 
+def test_each_draft_row_gets_its_own_head(tmp_path):
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    drafts["prompt_lookup_max"] = 2
+    options = {"speculative_config": drafts, "max_loras": 2, "disable_log_stats": False}
+    llm = graphed(enable_lora_embedding_modules=True, max_lora_rank=8, **options)
+    adapters = [None, tiny_adapter(target_modules=EVERYTHING), tiny_adapter()]
+    every_token = list(range(2, VOCAB))  # so that whatever is sampled has a draft
+    check_adapters(llm, [every_token, every_token[::-1], every_token], adapters, greedy(8))
+    metrics = {metric.name: metric for metric in llm.get_metrics()}
+    assert metrics["vllm:spec_decode_num_draft_tokens"].value > 0
+    (failed,) = generate(llm, [every_token], greedy(), lora_request=request_for(tmp_path))
+    assert failed.outputs[0].finish_reason == "error"
+
+
 def test_a_quantized_base():
     model = tiny_model(tie_word_embeddings=True)
     options = {"quantization": "w8a16", "dtype": "float16", "max_loras": 1}
@@ -189,6 +203,25 @@ def test_new_weights_at_an_old_path_never_meet_old_blocks(start, tmp_path):
     assert agrees(llm, outputs["after"], new)
     assert agrees(llm, outputs["bystander"], None)
     assert len(outputs["bystander"].outputs[0].token_ids) == 12
+
+
+def test_new_weights_while_a_streaming_session_holds_blocks(tmp_path):
+    llm, prompt = eager(), random_prompt(140, seed=8)
+    core, lora = llm.llm_engine, request_for(copy_of(tiny_adapter(), tmp_path))
+    generate(llm, [prompt], greedy(1), lora_request=lora)
+    tokens = {"type": "token", "prompt_token_ids": prompt[:5]}
+    session = core.input_processor.process_inputs(
+        "session", tokens, greedy(1), ("generate",), resumable=True
+    )
+    core.engine_core.add_request(session)
+    core.step()
+    assert core.engine_core.engine_core.scheduler.num_waiting_for_streaming_input == 1
+
+    copy_of(assortment()[0], tmp_path)
+    core.add_lora(LoRARequest(lora.name, lora.adapter_id, lora.path, load_inplace=True))
+    (output,) = generate(llm, [prompt], greedy(2), lora_request=lora)
+    core.engine_core.abort_requests(["session"])
+    assert agrees(llm, output, assortment()[0])
 
 
 def test_a_running_request_keeps_its_weights_when_they_are_replaced():

@@ -8,7 +8,7 @@ from typing import Any
 
 import peft
 import torch
-import transformers
+from transformers.models.auto.modeling_auto import AutoModelForCausalLM
 from vllm import LLM, RequestOutput
 from vllm.lora.request import LoRARequest
 
@@ -35,7 +35,7 @@ def tiny_adapter(
     if key not in ADAPTERS:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(seed)
-            base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+            base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
             adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **config))
             for name, weight in adapted.named_parameters():
                 if "lora_" in name:  # PEFT starts one matrix at zero, which changes nothing
@@ -48,7 +48,7 @@ def tiny_adapter(
 
 @cache
 def peft_model(model: str, folder: str) -> Any:
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     return peft.PeftModel.from_pretrained(base, folder).eval()
 
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora.md; last synced as 9505d6020a13.
+# Exported from notebooks/features/02_lora.md; last synced as aac461c650da.
 """Adapters stacked side by side on the device, so that one product serves them all."""
 
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class Bank:
         low = (ops.embedding if site.is_table else ops.linear)(x, self.down[site])
         shape = (*low.shape[:-1], self.width)
         mask, start = self.mask[: low.shape[:-1].numel()].view(shape), 0
-        for part, up in zip(low.split(self.width, dim=-1), self.up[site], strict=True):
+        for part, up in zip(low.chunk(len(site.parts), dim=-1), self.up[site], strict=True):
             y[..., start : (start := start + len(up))].add_(ops.linear(part * mask, up))
 
     def fill(self, wanted: Sequence[Adapter]) -> None:

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as fd0ad186b2c8.
+# Exported from notebooks/features/02_lora_serving.md; last synced as 2b84ac6674a8.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib
@@ -86,7 +86,7 @@ class Reader:
         name, _ = parse_fine_tuned_lora_name(f"{module}.lora_A.weight", self.mapper)
         site = self.sites.get(name)
         if site and isinstance(site.layer, VocabParallelEmbedding):
-            base, is_float = self.base_matrix(site), bool(site.layer.weight.numel())
+            base, is_float = self.base_matrix(site), bool(cast(Tensor, site.layer.weight).numel())
             rounding = 1e-6 if is_float else base.abs().amax(dim=1, keepdim=True) / 127
             limit = rounding + base.abs() * torch.finfo(torch.bfloat16).eps
             if saved.shape == base.shape and ((saved - base).abs() <= limit).all():

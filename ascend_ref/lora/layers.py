@@ -1,9 +1,9 @@
-# Exported from notebooks/features/02_lora.md; last synced as 18eccc2bfb2b.
+# Exported from notebooks/features/02_lora.md; last synced as 4deb4bb9360c.
 """The layers that adapters attach to, and the hook that adds an adapter's update to them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from vllm.config.lora import LoRAConfig
@@ -33,7 +33,7 @@ def find_sites(model: nn.Module, config: LoRAConfig) -> Iterator[Site]:
         stem, dot, leaf = name.rpartition(".")
         enabled = is_in_target_modules(name, targets, fused)
         if isinstance(layer, LinearBase):
-            names, sizes = fused.get(leaf, [leaf]), layer.output_partition_sizes
+            names, sizes = fused.get(leaf, [leaf]), cast(list[int], layer.output_partition_sizes)
             if len(names) != len(sizes):  # the checkpoint is fused too, as Phi-3's is
                 names, sizes = [leaf], [sum(sizes)]
             parts = {stem + dot + part: size for part, size in zip(names, sizes, strict=True)}

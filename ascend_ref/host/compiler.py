@@ -1,7 +1,8 @@
-# Exported from notebooks/operators/03_launches.md; last synced as 3f0a16ba2189.
+# Exported from notebooks/operators/06_launches.md; last synced as e4c88d8ee4e2.
 """From a Python function to machine code, once for each machine."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -11,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import torch
 from llvmlite import binding, ir
 from numba.core import types
 
 from ascend_ref.host.cpu import CPU
 from ascend_ref.host.simd import ADDRESS, I32, I64, OPTIONS, Function, PointerType
 
-SCALARS = {int: types.int64, bool: types.int64, float: types.float64, type(None): types.none}
+SCALARS = {float: types.float64, type(None): types.none}  # any other is an integer
 
 
 def target_machine() -> Any:
@@ -32,7 +34,12 @@ def translate(function: Function, kinds: tuple[Any, ...]) -> Any:
 
     A kind is a torch dtype, for a pointer, or the type of a Python scalar.
     """
-    given = [SCALARS.get(kind) or PointerType(str(kind).removeprefix("torch.")) for kind in kinds]
+    given = [
+        PointerType(str(kind).removeprefix("torch."))
+        if isinstance(kind, torch.dtype)
+        else SCALARS.get(kind, types.int64)
+        for kind in kinds
+    ]
     compiled = numba.njit((types.int64, *given), no_cpython_wrapper=True, **OPTIONS)(function)
     ((signature, result),) = compiled.overloads.items()
 
@@ -86,6 +93,10 @@ class Compiled:
     """A kernel for one choice of argument types, loaded into this process."""
 
     def __init__(self, code: bytes, kinds: tuple[Any, ...]) -> None:
+        for helper in ("__extendhfsf2", "__truncsfhf2"):  # on CPUs that cannot convert float16
+            if helper.encode() in code:
+                library = ctypes.CDLL("libgcc_s.so.1")
+                binding.add_symbol(helper, ctypes.cast(library[helper], ctypes.c_void_p).value)
         self.engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
         self.engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self.engine.finalize_object()

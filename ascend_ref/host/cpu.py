@@ -1,10 +1,11 @@
-# Exported from notebooks/operators/02_vectors.md; last synced as ce2922456d58.
+# Exported from notebooks/operators/04_pointers.md; last synced as 82a9162bf877.
 """What this CPU can do, and the shape of register tile that follows from it."""
 
 from dataclasses import dataclass
 
 import numba
 from llvmlite import binding
+from numba.core import codegen
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,7 @@ class Cpu:
 def describe(name: str, features: str) -> Cpu:
     has = {flag[1:] for flag in features.split(",") if flag.startswith("+")}
     if "neon" in has:
-        bf16 = "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if "bf16" in has else None
-        int8 = "llvm.aarch64.neon.sdot.v4i32.v16i8" if "dotprod" in has else ""
-        return Cpu(name, features, 4, 32, bf16, int8, 4 if int8 else 2)
+        return Cpu(name, features, 4, 32)
     if "avx512bw" in has:
         amx = "amx-bf16" in has  # these cores run the bf16 dot product no faster than float32
         bf16 = "llvm.x86.avx512bf16.dpbf16ps.512" if "avx512bf16" in has and not amx else None
@@ -52,10 +51,9 @@ def detect() -> Cpu:
     """The CPU that numba compiles for: this one, unless NUMBA_CPU_NAME says `generic`."""
     settings = vars(numba.config)
     features = settings["CPU_FEATURES"]
-    return describe(
-        settings["CPU_NAME"] or binding.get_host_cpu_name(),
-        binding.get_host_cpu_features().flatten() if features is None else features,
-    )
+    if features is None:
+        features = codegen.get_host_cpu_features()
+    return describe(settings["CPU_NAME"] or binding.get_host_cpu_name(), features)
 
 
 CPU = detect()

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/09_replay.md; last synced as 7b0e30a7616f.
+# Exported from notebooks/operators/13_replay.md; last synced as 7b0e30a7616f.
 """Copies, sums and products of strided tensors as launches, so that a graph need not leave C."""
 
 import torch

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/09_replay.md; last synced as 79220b337671.
+# Exported from notebooks/operators/13_replay.md; last synced as faa0873bcd6a.
 """The host's twin of an ACL graph: record the launches of a step once, then run them as one."""
 
 import bisect
@@ -79,12 +79,12 @@ class HostGraph:
         if RECORDING.graph is not None or self.begun:
             raise CaptureError("a graph is captured once, and only one at a time")
         self.pool, self.begun, RECORDING.graph = pool or self.pool, True, self
-        RECORDER.__enter__()
+        RECORDER.__enter__()  # type: ignore[no-untyped-call]
 
     def capture_end(self) -> None:
         if RECORDING.graph is not self:
             raise CaptureError("this graph is not being captured")
-        RECORDER.__exit__(None, None, None)
+        RECORDER.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         self.close_run()
         self.captured, RECORDING.graph = True, None
 
@@ -180,7 +180,7 @@ def predict(func: Any, args: Any, kwargs: Any) -> Any:
         raise CaptureError(f"the shape of {func}'s result is unknown during capture") from error
 
 
-def launch_natively(func: Any, args: Any, kwargs: Any, out: Tensor) -> bool:
+def launch_natively(func: Any, args: Any, kwargs: Any, out: Any) -> bool:
     """Record a common torch operation as a launch, if one of our kernels fits it."""
     if any(isinstance(argument, PackedWeight) for argument in args):
         return False
@@ -206,7 +206,7 @@ def selects_rows(func: Any, args: Any) -> bool:
     return bool(dim == 0 and vector and known and table.ndim and table.numel())
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sees every torch operation during a capture, and computes none."""
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -243,4 +243,4 @@ class Recorder(TorchDispatchMode):
 
 
 CPU_KEY = torch.DispatchKeySet(torch.DispatchKey.CPU)
-RECORDER = Recorder()
+RECORDER = Recorder()  # type: ignore[no-untyped-call]

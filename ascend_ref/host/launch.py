@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/03_launches.md; last synced as 6088e19dba6e.
+# Exported from notebooks/operators/06_launches.md; last synced as e4c8d83f12ee.
 """Running kernels: a launch is a record of integers, and a team of threads works through a list."""
 
 import ctypes
@@ -147,7 +147,10 @@ def launch(kernel: Kernel, tasks: int, *arguments: Tensor | float | None) -> Non
     kinds: list[Any] = []
     values: list[float] = []
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if type(argument) is int:  # most are, and this test is much the quickest
+            kinds.append(int)
+            values.append(argument)
+        elif isinstance(argument, Tensor):
             kinds.append(argument.dtype)
             values.append(pointer := argument.data_ptr())
             if not argument.is_cpu or (not pointer and argument.numel()):

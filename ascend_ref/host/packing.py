@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/05_products.md; last synced as 2e25790a9d8d.
+# Exported from notebooks/operators/08_packing.md; last synced as e2dedbff583a.
 """Weights laid out in panels: the host's counterpart of the card's NZ format."""
 
 import math
@@ -42,7 +42,7 @@ def pack_nibbles(
             for part in range(min(8, length - 8 * step) if column < columns else 0):
                 theirs = source[column // 8 * column_stride + (8 * step + part) * k_stride]
                 word |= (theirs >> column % 8 * 4 & 15) << 4 * part
-            out[(panel * steps + step) * PANEL + lane] = word
+            out[(panel * steps + step) * PANEL + lane] = word ^ 0x88888888  # stored plus 8
 
 
 def extent(weight: Tensor) -> tuple[int, int]:
@@ -94,17 +94,18 @@ class PackedWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, panels: Tensor, packing: Layout, shape: torch.Size) -> Self:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=panels.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=panels.dtype, device=panels.device)
         self.panels, self.packing = panels, packing
         return self
 
     def unpack(self) -> Tensor:
         columns, length = extent(self)
-        matrix = self.panels.transpose(1, 2).reshape(len(self.panels) * PANEL, -1)[:columns]
+        lanes = self.panels.view(INTEGERS[self.packing.depth * self.itemsize]).transpose(1, 2)
+        matrix = lanes.contiguous().view(len(lanes) * PANEL, -1).view(self.dtype)[:columns]
         if self.packing is W4A16:
             shifts = torch.arange(0, 32, 4, dtype=torch.int32)
-            nibbles = (matrix.unsqueeze(2) >> shifts & 15).flatten(1)[:, :length]
-            return (nibbles.T.unflatten(1, (-1, 8)) << shifts).sum(2, dtype=torch.int32)
+            nibbles = (matrix.unsqueeze(2) >> shifts & 15 ^ 8).flatten(1)[:, :length]
+            return (nibbles.T.reshape(length, -1, 8) << shifts).sum(2, dtype=torch.int32)
         matrix = matrix[:, :length] if self.is_floating_point() else matrix[:, :length].T
         return matrix.clone(memory_format=torch.contiguous_format)
 
@@ -116,20 +117,24 @@ class PackedWeight(Tensor):
                 return cls(first.panels, first.packing, first.shape)
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
+        if func.is_view:
+            with torch.inference_mode(first.is_inference()):  # a view must be of its base's kind
+                views = func(first.unpack(), *args[1:], **kwargs)
+                return tree_map_only(Tensor, lambda view: view.as_subclass(Snapshot), views)
         plain, options = tree_map_only(cls, cls.unpack, (args, kwargs))
-        result = func(*plain, **options)
-        target = kwargs.get("out", first)
+        result, target = func(*plain, **options), kwargs.get("out", first)
         if func._schema.is_mutable and isinstance(target, cls):
             with torch.inference_mode():  # in place, since graphs hold the panels' address
                 target.panels.copy_(panels_of(options.get("out", plain[0]), target.packing))
             return target
-        return (
-            tree_map_only(Tensor, lambda x: x.as_subclass(Snapshot), result)
-            if func.is_view
-            else result
-        )
+        return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __setitem__(self, index: Any, value: Any) -> None:
+        whole = self.unpack()
+        whole[index] = value
+        self.copy_(whole)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({list(self.shape)}, {self.packing.name})"
 
 

@@ -1,27 +1,44 @@
-# Exported from notebooks/operators/05_products.md; last synced as 2d061d7c4b1f.
+# Exported from notebooks/operators/09_products.md; last synced as 2e199647e955.
 """Matrix products: stage the rows, walk the panels tile by tile, scale and store the sums."""
 
 import functools
+from typing import Any
 
 import torch
+from numba.core import types
 from torch import Tensor
 
 from ascend_ref.host.compiler import Kernel
 from ascend_ref.host.cpu import CPU
 from ascend_ref.host.launch import RECORDING, ceil_div, launch, rows_of, share
 from ascend_ref.host.packing import LAYOUTS, PackedWeight, extent, panels_of
-from ascend_ref.host.simd import STRIP, Pointer, load, stack, store, view
-from ascend_ref.host.tiles import BFLOAT16, PANEL, ROWS, W8A8, Layout, multiplier
+from ascend_ref.host.simd import (
+    STRIP,
+    Function,
+    Pointer,
+    Site,
+    Vector,
+    inline,
+    load,
+    prefetch,
+    primitive,
+    routine,
+    stack,
+    store,
+    view,
+)
+from ascend_ref.host.tiles import BFLOAT16, FACTORS, FLOAT32, PANEL, ROWS, W4A16, Layout, multiplier
 from ascend_ref.host.vectors import floats, fma, splat, total
 
 TILE = ROWS * PANEL
+RESTORED = 1 << 18  # the most float32 weights that a task holds
 AHEAD = 1536  # bytes between the weights being read and those being fetched
 
 
 @Kernel
 def stage_rows(
     task: int, each: int, rows: int, length: int, x: Pointer, out: Pointer, stride: int,
-    group: int, totals: Pointer,
+    group: int, totals: Pointer, factors: Pointer,
 ) -> None:  # fmt: skip
     """Convert x once, padded with zeros, and add up each group of it for the offsets' sake."""
     groups = (length + group - 1) // group
@@ -30,33 +47,103 @@ def stage_rows(
             sums = splat(0.0, STRIP)
             for k in range(index * group, min((index + 1) * group, length), STRIP):
                 values = load(x + (row * length + k), STRIP, length - k)
-                store(out + (row * stride + k), values)
                 sums = sums + floats(values)
+                if factors is not None:
+                    values = values * load(factors, STRIP)
+                store(out + (row * stride + k), values)
             if totals is not None:
                 totals[row * groups + index] = total(sums)
 
 
+@inline
+def rescale(
+    sums: Vector, excess: int, totals: Pointer, group: int, whole_bias: Pointer, scale: Pointer,
+    offset: Pointer, at: int, left: int,
+) -> Vector:  # fmt: skip
+    """From one group's sums of quantized products to real values. Integers stay exact."""
+    if whole_bias is not None:
+        sums = sums + load(whole_bias + at, PANEL, left)
+    if totals is not None:
+        sums = sums - excess * totals[group]
+    y = floats(sums)
+    if offset is not None:
+        prefetch(offset + (at + 2 * PANEL))
+        y = fma(load(offset + at, PANEL, left), totals[group], y)
+    if scale is not None:
+        prefetch(scale + (at + 2 * PANEL))
+        y = y * load(scale + at, PANEL, left)
+    return y
+
+
+@inline
+def finish(y: Vector, row_scale: Pointer, row: int, bias: Pointer, at: int, left: int) -> Vector:
+    if row_scale is not None:
+        y = y * row_scale[row]
+    if bias is not None:
+        y = y + load(bias + at, PANEL, left)
+    return y
+
+
+@primitive(lambda test, given, absent: absent if test == types.none else given)
+def either(site: Site, _: Any, given: Any, absent: Any) -> Any:
+    """Choose between values of different types, by whether a pointer is None."""
+    return absent if site.types[0] == types.none else given
+
+
+def restorer(layout: Layout) -> Function:
+    expand, parts, excess = layout.expand, layout.parts, layout.excess
+
+    @routine
+    def restore(
+        packed: Pointer, steps: int, group: int, scale: Pointer, offset: Pointer, columns: int,
+        left: int, out: Pointer,
+    ) -> None:  # fmt: skip
+        """Turn one panel of integers into the float32 weights that they stand for."""
+        for first in range(0, steps, group):
+            at, zero = first // group * columns + columns - left, splat(0.0 - excess, PANEL)
+            unit = load(scale + at, PANEL, left)
+            if offset is not None:
+                zero = zero + load(offset + at, PANEL, left)
+            for step in range(first, min(first + group, steps)):
+                for part in range(parts):
+                    levels = fma(expand(packed + step * PANEL, part), 1 / (1 << part % 7 * 4), zero)
+                    store(out + (step * parts + part) * PANEL, levels * unit)
+
+    return restore
+
+
 @functools.cache
-def product_kernel(layout: Layout) -> Kernel:
-    multiply, kind, size = multiplier(layout), layout.sums, PANEL * layout.depth
-    parts, step_bytes = layout.parts, size * layout.stored.itemsize
-    unsigned = CPU.int8_bias if layout is W8A8 else 0
+def product_kernel(layout: Layout, inner: Layout) -> Kernel:
+    """`inner` is the layout that the tiles read: the weight's own, or float32 once restored."""
+    multiply, restore, kind = multiplier(inner), restorer(layout), inner.sums
+    size, parts, excess, lines = PANEL * inner.depth, inner.parts, inner.excess, inner.lines
+    step_bytes, growth = size * layout.stored.itemsize, layout.parts // inner.parts
+    room = 1 if inner is layout else RESTORED
 
     def run(
         task: int, height: int, width: int, across: int, rows: int, columns: int, steps: int,
         x: Pointer, stride: int, weights: Pointer, out: Pointer, bias: Pointer, group: int,
         totals: Pointer, scale: Pointer, offset: Pointer, whole_bias: Pointer, row_scale: Pointer,
+        early_group: int, early_scale: Pointer, early_offset: Pointer,
     ) -> None:  # fmt: skip
         sums, results, x = stack(TILE, kind), stack(TILE, "float32"), view(x, "int32")
         top, left = task // across * height, task % across * width
-        count, groups = min(height, rows - top), (steps + group - 1) // group
+        count, groups = min(height, rows - top), (steps * growth + group - 1) // group
         passes, panels = (count + ROWS - 1) // ROWS, (columns + PANEL - 1) // PANEL
         twin = rows == 1  # one row takes a panel from each half of the weight at once
         half = (panels + 1) // 2 if twin else panels
+        pace = (step_bytes - 1) // (passes * growth * lines) + 1
+
         for panel in range(left, min(left + width, half)):
-            start = weights + panel * steps * size
+            packed = weights + panel * steps * size
             gap = half * steps * size if twin and panel + half < panels else 0
-            pace = (min(64, step_bytes) + passes - 1) // passes
+            restored = stack(room, "float32")
+            if early_scale is not None:
+                rest = columns - panel * PANEL
+                restore(
+                    packed, steps, early_group, early_scale, early_offset, columns, rest, restored
+                )
+            start = either(early_scale, restored, packed)
             for turn in range(passes):
                 row, stop = top + count * turn // passes, top + count * (turn + 1) // passes
                 ahead = steps * step_bytes * (passes + turn) // passes if passes > 1 else AHEAD
@@ -64,36 +151,25 @@ def product_kernel(layout: Layout) -> Kernel:
                     step = index * group
                     multiply(
                         0 if twin else stop - row, x + (row * stride + step * parts), stride, 1,
-                        start + step * size, gap, min(group, steps - step), sums, False,
-                        view(start, "int8") + (ahead + step * step_bytes // passes), pace,
+                        start + step * size, gap, min(group, steps * growth - step), sums, False,
+                        view(packed, "int8") + (ahead + step * lines * pace), pace,
                     )  # fmt: skip
                     for cell in range(2 if twin else stop - row):
                         m = row if twin else row + cell
                         n = (panel + cell * half if twin else panel) * PANEL
-                        rest, at = columns - n, index * columns + n
-                        whole = load(sums + cell * PANEL, PANEL)
-                        if whole_bias is not None:
-                            whole = whole + load(whole_bias + n, PANEL, rest)
-                        if totals is not None:  # noqa: SIM102
-                            if offset is None:
-                                whole = whole - unsigned * int(totals[m])
-                        y = floats(whole)
-                        if offset is not None:
-                            y = fma(load(offset + at, PANEL, rest), totals[m * groups + index], y)
-                        if scale is not None:
-                            y = y * load(scale + at, PANEL, rest)
+                        y = rescale(
+                            load(sums + cell * PANEL, PANEL), excess, totals, m * groups + index,
+                            whole_bias, scale, offset, index * columns + n, columns - n,
+                        )  # fmt: skip
                         if index:
                             y = y + load(results + cell * PANEL, PANEL)
                         if index + 1 < groups:
                             store(results + cell * PANEL, y)
-                            continue
-                        if row_scale is not None:
-                            y = y * row_scale[m]
-                        if bias is not None:
-                            y = y + load(bias + n, PANEL, rest)
-                        store(out + (m * columns + n), y, rest)
+                        else:
+                            y = finish(y, row_scale, m, bias, n, columns - n)
+                            store(out + (m * columns + n), y, columns - n)
 
-    return Kernel(run, layout.name)
+    return Kernel(run, (layout.name, inner.name))
 
 
 @functools.lru_cache(1024)
@@ -129,17 +205,23 @@ def product(
     out = x.new_empty((*x.shape[:-1], columns), dtype=dtype)
     if not rows:
         return out
-    group, itemsize = group or length, layout.staged.itemsize
+
+    group, inner = group or length, layout
+    early: tuple[Any, ...] = 0, None, None
+    if layout is W4A16 and rows > ROWS and steps * layout.reach * PANEL <= RESTORED:
+        early = ceil_div(group, layout.reach), scale, offset
+        inner, group, scale, offset = FLOAT32, steps * layout.reach, None, None
+    itemsize = inner.staged.itemsize
     row_bytes = ceil_div(ceil_div(length, STRIP) * STRIP * itemsize, 128) * 128 + 64
-    staged, totals = x.new_empty((rows, row_bytes // itemsize), dtype=layout.staged), None
-    if offset is not None or (layout is W8A8 and CPU.int8_bias):
+    staged, totals = x.new_empty((rows, row_bytes // itemsize), dtype=inner.staged), None
+    if offset is not None or inner.excess:
         totals = x.new_empty((rows, ceil_div(length, group)), dtype=torch.float32)
-    launch(stage_rows, *share(rows, length), length, x, staged, staged.shape[1], group, totals)
+    staging = staged, staged.shape[1], group, totals, FACTORS if inner is W4A16 else None
+    launch(stage_rows, *share(rows, length), length, x, *staging)
     tasks = divide(rows, count, row_bytes, steps * PANEL * depth * weight.itemsize)
-    launch(
-        product_kernel(layout), *tasks, rows, columns, steps, staged, row_bytes // 4, panels, out, bias,
-        ceil_div(group, layout.reach), totals, scale, offset, whole_bias, row_scale,
-    )  # fmt: skip
+    operands = rows, columns, steps, staged, row_bytes // 4, panels, out, bias
+    scaling = ceil_div(group, inner.reach), totals, scale, offset, whole_bias, row_scale
+    launch(product_kernel(layout, inner), *tasks, *operands, *scaling, *early)
     return out
 
 
@@ -175,6 +257,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         out, tasks = x.new_empty((*x.shape[:-1], columns)), share(columns, length // 4)
         launch(dot_rows, *tasks, rows, length, x, weight, weight.stride(0), bias, out)
         return out
-    if CPU.matrix_unit and layout is BFLOAT16 and rows >= 256 and RECORDING.graph is None:
-        return torch.nn.functional.linear(x, weight, bias)  # oneDNN drives Intel's AMX
+    if CPU.matrix_unit and layout is BFLOAT16 and rows >= 512 and RECORDING.graph is None:
+        plain = weight.unpack() if isinstance(weight, PackedWeight) else weight
+        return torch.nn.functional.linear(x, plain, bias)  # oneDNN drives Intel's AMX
     return product(x, weight, layout, x.dtype, bias)

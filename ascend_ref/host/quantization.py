@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/08_integers.md; last synced as 71e2daa64bd7.
+# Exported from notebooks/operators/12_integers.md; last synced as 71e2daa64bd7.
 """Rounding activations to int8, and products with 8-bit and 4-bit weights."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/04_rows.md; last synced as 58ba3d2a7fe5.
+# Exported from notebooks/operators/07_rows.md; last synced as 58ba3d2a7fe5.
 """Operators that treat each token's row by itself: norms, SwiGLU, rotation, the cache write."""
 
 import math

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/07_sampling.md; last synced as 12c94d464f82.
+# Exported from notebooks/operators/11_sampling.md; last synced as 12c94d464f82.
 """From a row of logits to a token, in a few passes and with no sort."""
 
 import math

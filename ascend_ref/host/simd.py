@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/02_vectors.md; last synced as 84ffb091bcd1.
+# Exported from notebooks/operators/04_pointers.md; last synced as 40cb0ba7b9c7.
 """The vocabulary that kernels are written in: typed pointers and vectors, for numba.
 
 A vector may have any number of lanes; LLVM spreads it over the registers of the CPU at hand.
@@ -30,13 +30,13 @@ inline: Callable[[Function], Function] = register_jitable(forceinline=True, **OP
 routine: Callable[[Function], Function] = register_jitable(**OPTIONS)
 
 
-class PointerType(types.Type):
+class PointerType(types.Type):  # type: ignore[misc]
     def __init__(self, element: str) -> None:
         self.element, self.kind = element, "float32" if "float" in element else "int32"
         super().__init__(f"{element}*")
 
 
-class VectorType(types.Type):
+class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, kind: str, lanes: int) -> None:
         self.kind, self.lanes = kind, lanes
         self.llvm = ir.VectorType(ELEMENTS[kind], lanes)
@@ -96,7 +96,7 @@ def primitive(result: Function, overloads: Any = None, on: Any = None) -> Callab
     def define(emit: Function) -> Function:
         word, patterns = overloads or emit, on or [(types.VarArg(types.Any),)]
 
-        class Typing(templates.AbstractTemplate):
+        class Typing(templates.AbstractTemplate):  # type: ignore[misc]
             key = staticmethod(word)
             prefer_literal = True  # so that a constant can give a vector its width
 
@@ -235,6 +235,12 @@ def store(site: Site, pointer: Any, vector: Any, count: Any = None) -> None:
         with part:
             builder.store(held, site.typed(spare := site.reserve(held.type), held.type), align=1)
             move(site, pointer, spare, count or lanes)
+
+
+@primitive(nothing)
+def forget(site: Site) -> None:
+    """Make LLVM load values again from here on, rather than keep them in scarce registers."""
+    site.builder.fence("seq_cst", "singlethread")
 
 
 @primitive(nothing)

@@ -1,16 +1,19 @@
-# Exported from notebooks/operators/05_products.md; last synced as 82bd1878efc4.
+# Exported from notebooks/operators/08_packing.md; last synced as 6b72b4e41822.
 """The inner loop of every matrix product: a few rows times one panel, summed in registers."""
 
 import functools
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from ascend_ref.host.cpu import CPU
 from ascend_ref.host.simd import (
+    STRIP,
     Function,
     Pointer,
     Vector,
+    forget,
     inline,
     load,
     prefetch,
@@ -41,11 +44,17 @@ class Layout:
     expand: Function = field(repr=False)
     multiply_add: Function = field(default=fma, repr=False)
     staged: torch.dtype = torch.float32
+    excess: int = 0  # what the multiplication adds to every weight, to make it unsigned
 
     @property
     def reach(self) -> int:
         """K values in a step."""
         return self.parts * 4 // self.staged.itemsize
+
+    @property
+    def lines(self) -> int:
+        """Cache lines in a step."""
+        return max(1, PANEL * self.depth * self.stored.itemsize // 64)
 
     @property
     def sums(self) -> str:
@@ -76,9 +85,12 @@ def int8_pairs(step: Pointer, part: int) -> Vector:
 
 @inline
 def int4_nibble(step: Pointer, part: int) -> Vector:
-    return floats(as_words(step, 0) << 28 - 4 * part >> 28)
+    """A nibble masked where it lies is too large by a power of 16, which `FACTORS` takes off x."""
+    words = as_words(step, 0)
+    return floats(words & 15 << 4 * part if part < 7 else words >> 28 & 15)
 
 
+FACTORS = torch.from_numpy(np.array([16.0 ** -(k % 8 % 7) for k in range(STRIP)], np.float32))
 FLOAT32 = Layout("float32", torch.float32, 1, 1, as_floats)
 FLOAT16 = Layout("float16", torch.float16, 1, 1, as_floats)
 BFLOAT16 = Layout("bfloat16", torch.bfloat16, 2, 2, bf16_half)
@@ -86,9 +98,9 @@ if CPU.bf16_dot is not None:
     BFLOAT16 = Layout("bfloat16", torch.bfloat16, 2, 1, as_words, dot_bf16, torch.bfloat16)
 W8A8 = Layout("w8a8", torch.int8, 2, 1, int8_pairs, dot_int8, torch.int16)
 if CPU.int8_depth == 4:
-    W8A8 = Layout("w8a8", torch.int8, 4, 1, as_words, dot_int8, torch.int8)
+    W8A8 = Layout("w8a8", torch.int8, 4, 1, as_words, dot_int8, torch.int8, CPU.int8_bias)
 W8A16 = Layout("w8a16", torch.int8, 1, 1, as_floats)
-W4A16 = Layout("w4a16", torch.int32, 1, 8, int4_nibble)
+W4A16 = Layout("w4a16", torch.int32, 1, 8, int4_nibble, excess=8)
 
 
 def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
@@ -100,8 +112,10 @@ def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
         layout.sums,
     )
     size, cells, zero = PANEL * layout.depth, rows * panels, 0.0 if kind == "float32" else 0
-    room, lines = cells * PANEL, max(1, size * layout.stored.itemsize // 64)
+    room, lines = cells * PANEL, layout.lines
     width, unit = layout.stored.itemsize, "float32" if layout.staged == torch.float32 else "int32"
+
+    crowded = parts > 1 and rows > 4 and CPU.registers == 16
 
     @inline
     def run(
@@ -126,6 +140,8 @@ def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
                         place = sums + (row * panels + panel) * PANEL
                         store(place, multiply_add(x[row * row_stride], vector, load(place, PANEL)))
                 x = x + x_stride
+                if crowded:
+                    forget()
             weights = weights + size
         for cell in range(cells):
             store(out + cell * PANEL, load(sums + cell * PANEL, PANEL))

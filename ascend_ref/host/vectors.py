@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/02_vectors.md; last synced as 4bc78f23f171.
+# Exported from notebooks/operators/05_vectors.md; last synced as 0eaebab73468.
 """Arithmetic on vectors: operators, reductions, the exponential, and the CPU's dot products."""
 
 import operator
@@ -9,7 +9,6 @@ from numba.core import types
 
 from ascend_ref.host.cpu import CPU
 from ascend_ref.host.simd import (
-    I8,
     I16,
     I32,
     I64,
@@ -159,7 +158,7 @@ def exp(x: Vector) -> Vector:
     return power * bits(bits(shifted) << 23)
 
 
-class BrainFloat(ir.Type):
+class BrainFloat(ir.Type):  # type: ignore[misc]
     """LLVM's bfloat, which llvmlite has no name for."""
 
     def _to_string(self) -> str:
@@ -169,9 +168,8 @@ class BrainFloat(ir.Type):
 def by_register(site: Site, name: str, sums: Any, operands: list[Any]) -> Any:
     """Apply a dot-product instruction, which is exactly one register wide, to wider vectors."""
     builder, results = site.builder, []
-    view: Any = ir.VectorType(I32, CPU.lanes)
-    for mark, element, count in (("bf", BrainFloat(), 2), ("pmadd", I16, 2), ("sdot", I8, 4)):
-        view = ir.VectorType(element, CPU.lanes * count) if mark in name else view
+    view = ir.VectorType(BrainFloat() if "bf16" in name else I16, 2 * CPU.lanes)
+    view = ir.VectorType(I32, CPU.lanes) if "vpdp" in name else view
     for start in range(0, sums.type.count, CPU.lanes):
         old, *pair = (site.pick(v, range(start, start + CPU.lanes)) for v in (sums, *operands))
         pair = [builder.bitcast(operand, view) for operand in pair]

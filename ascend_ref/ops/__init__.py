@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as f7e21b32f075.
+# Exported from notebooks/operators/01_contracts.md; last synced as 0571e92e6569.
 """Every operator the backend calls, under torch_npu's name and signature, on any device."""
 
 from ascend_ref.ops.attention import (
@@ -30,31 +30,10 @@ from ascend_ref.ops.quantization import (
 from ascend_ref.ops.sampling import argmax, draw, npu_top_k_top_p
 
 __all__ = [
-    "ND",
-    "NZ",
-    "OPERATORS",
-    "ContractError",
-    "Operator",
-    "argmax",
-    "card_rules",
-    "count_calls",
-    "draw",
-    "embedding",
-    "linear",
-    "npu_add_rms_norm",
-    "npu_convert_weight_to_int4pack",
-    "npu_dynamic_quant",
-    "npu_format_cast",
-    "npu_fused_infer_attention_score",
-    "npu_fused_infer_attention_score_out",
-    "npu_mrope",
-    "npu_quant_matmul",
-    "npu_quantize",
-    "npu_rms_norm",
-    "npu_scatter_pa_kv_cache",
-    "npu_swiglu",
-    "npu_top_k_top_p",
-    "npu_trans_quant_param",
-    "npu_weight_quant_batchmatmul",
-    "pack_quantized",
-]
+    "ND", "NZ", "OPERATORS", "ContractError", "Operator", "argmax", "card_rules", "count_calls",
+    "draw", "embedding", "linear", "npu_add_rms_norm", "npu_convert_weight_to_int4pack",
+    "npu_dynamic_quant", "npu_format_cast", "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_out", "npu_mrope", "npu_quant_matmul", "npu_quantize",
+    "npu_rms_norm", "npu_scatter_pa_kv_cache", "npu_swiglu", "npu_top_k_top_p",
+    "npu_trans_quant_param", "npu_weight_quant_batchmatmul", "pack_quantized",
+]  # fmt: skip

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as c7078b8e0736.
+# Exported from notebooks/operators/03_attention_rules.md; last synced as c7078b8e0736.
 """Contracts of the operators that write the paged KV cache and attend over it."""
 
 import inspect

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 7cb3fa01f4ad.
+# Exported from notebooks/operators/02_formulas.md; last synced as d7444ad63425.
 """What each operator computes, in plain torch: slow, and the oracle for hosts and cards alike."""
 
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def npu_mrope(
         first, second = slice(0, size, 2), slice(1, size, 2)
 
     def rotate(x: Tensor) -> Tensor:
-        heads = x.unflatten(1, (-1, head_size)).to(torch.float32, copy=True)
+        heads = torch.unflatten(x, 1, (-1, head_size)).to(torch.float32, copy=True)
         a, b = heads[..., first], heads[..., second]
         heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
         return heads.flatten(1).to(x.dtype)
@@ -111,7 +111,7 @@ def npu_fused_infer_attention_score(
             rows = rows + offset.flatten()
         if (step := options.get(f"{name}_antiquant_scale")) is not None:
             rows = rows * step.flatten()
-        rows = rows.unflatten(1, (-1, query.shape[-1])).transpose(0, 1)
+        rows = torch.unflatten(rows, 1, (-1, query.shape[-1])).transpose(0, 1)
         return rows.repeat_interleave(query.shape[1] // len(rows), 0)
 
     if input_layout == "BNSD":  # one token a request, and no mask
@@ -233,6 +233,6 @@ def npu_weight_quant_batchmatmul(
     restored = (unpack_int4(weight) if weight.dtype == torch.int32 else weight).float()
     group = torch.arange(len(restored)) // (antiquant_group_size or len(restored))
     if antiquant_offset is not None:
-        restored = restored + torch.atleast_2d(antiquant_offset)[group]
-    y = x.float() @ (restored * torch.atleast_2d(antiquant_scale)[group])
+        restored = restored + antiquant_offset.reshape(-1, antiquant_offset.shape[-1])[group]
+    y = x.float() @ (restored * antiquant_scale.reshape(-1, antiquant_scale.shape[-1])[group])
     return (y if bias is None else y + bias).to(x.dtype)

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 13a88994d272.
+# Exported from notebooks/operators/12_integers.md; last synced as e0cb8b6bd63a.
 """Contracts of the operators that compute with 8-bit and 4-bit integers."""
 
 from collections.abc import Sequence
@@ -103,6 +103,7 @@ def npu_quant_matmul(
     output = as_dtype(output_dtype)
     require(output in HALVES, "the host implements half output; the default is int8")
     require(scale.shape in ((1,), x2.shape[1:]), "the scale has length 1 or N")
+
     biases = [torch.int32, torch.bfloat16, torch.float32]
     if output == torch.bfloat16:
         require(scale.dtype in biases[1:], "for bfloat16 output the scale is float32 or bfloat16")

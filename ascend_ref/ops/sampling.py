@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as c37f6a6600ac.
+# Exported from notebooks/operators/11_sampling.md; last synced as c37f6a6600ac.
 """Contracts of the operators that turn logits into tokens."""
 
 import torch

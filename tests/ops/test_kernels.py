@@ -52,7 +52,7 @@ def test_scatter_writes_its_slots_and_no_others(dtype):
 
 @every_dtype
 def test_linear(dtype):
-    for rows in (*range(9), 13, 32, 151):
+    for rows in (*range(9), 13, 32, 151, 513):
         columns, length = random.choice((1, 15, 16, 48, 65, 200)), random.choice(WIDTHS)
         x, weight = normal((rows, length), dtype), normal((columns, length), dtype, length**-0.5)
         bias = normal((columns,), dtype) if rows % 2 else None

@@ -25,7 +25,7 @@ COMMON = torch.arange(VOCAB)[torch.arange(VOCAB) % 10 != 3]  # EAGLE-3's own voc
 def save(name: str, weights: Weights, **changes: Any) -> str:
     folder = scratch() / name
     settings: dict[str, Any] = {"architectures": ["LlamaForCausalLM"], **SHAPE, **changes}
-    transformers.LlamaConfig(**settings).save_pretrained(folder)
+    transformers.AutoConfig.for_model("llama", **settings).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     stored = {k: v.bfloat16() if v.is_floating_point() else v for k, v in weights.items()}
     save_file({k: v.contiguous() for k, v in stored.items()}, folder / "model.safetensors")

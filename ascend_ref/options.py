@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 5c1ebab486ec.
+# Exported from notebooks/engine/03_options.md; last synced as eb28a314b2a9.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -157,7 +157,7 @@ UNSUPPORTED_FIELDS = {  # each with the value that turns it off
 }
 
 
-def check_request(params: SamplingParams | PoolingParams, grammar_backend: str) -> None:
+def check_request(params: SamplingParams | PoolingParams) -> None:
     """Refuse one request, before it reaches the engine. The server answers with a 400."""
     if isinstance(params, PoolingParams):
         return
@@ -166,10 +166,22 @@ def check_request(params: SamplingParams | PoolingParams, grammar_backend: str) 
             raise VLLMValidationError(f"{name} is refused: {NOT_BUILT}", parameter=name)
     if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
         raise VLLMValidationError("logit_bias holds NaN", parameter="logit_bias")
-    rule = params.structured_outputs
-    if rule and rule.structural_tag and grammar_backend == "guidance":
+
+
+def check_pairing(config: VllmConfig, params: SamplingParams | PoolingParams, salted: bool) -> None:
+    """Refuse a request that asks for a promise which this engine's settings would break."""
+    rule = params.structured_outputs if isinstance(params, SamplingParams) else None
+    if rule and rule.structural_tag and config.structured_outputs_config.backend == "guidance":
         raise VLLMValidationError(
             "structural_tag is refused with the guidance backend, to which vLLM passes a tag's "
             "schema in a form that accepts any JSON. Use xgrammar, or the default",
             parameter="structured_outputs",
+        )
+    drafter = config.speculative_config
+    remembers = drafter and drafter.suffix_decoding_max_cached_requests
+    if salted and drafter and drafter.method == "suffix" and remembers:
+        raise VLLMValidationError(
+            "cache_salt is refused while suffix decoding shares its memory of answers between "
+            "clients. Start with suffix_decoding_max_cached_requests set to 0",
+            parameter="cache_salt",
         )

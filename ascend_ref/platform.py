@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as f2e5d9c74d66.
+# Exported from notebooks/engine/02_plugin.md; last synced as 2c6d8c22c832.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class AscendPlatform(Platform):
     dist_backend = device.collectives
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
     simple_compile_backend = "eager"
-    grammar_backend = "auto"  # of this process's engine: a request arrives without its config
+    config: VllmConfig  # of this process's engine, since a request arrives without it
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -103,7 +103,7 @@ class AscendPlatform(Platform):
 
         if vllm_config.model_config is not None:
             options.check_engine(vllm_config, device.dtypes)
-            cls.grammar_backend = vllm_config.structured_outputs_config.backend
+            cls.config = vllm_config
             logger.info_once("ascend_ref runs on %s", device.label)
 
     @classmethod
@@ -112,4 +112,5 @@ class AscendPlatform(Platform):
     ) -> None:
         from ascend_ref import options
 
-        options.check_request(params, cls.grammar_backend)
+        options.check_request(params)
+        options.check_pairing(cls.config, params, bool(processed_inputs.get("cache_salt")))

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/07_rows.md; last synced as 58ba3d2a7fe5.
+# Exported from notebooks/operators/07_rows.md; last synced as b788cf4a2b71.
 """Operators that treat each token's row by itself: norms, SwiGLU, rotation, the cache write."""
 
 import math
@@ -111,7 +111,7 @@ def npu_mrope(
     **_: Any,
 ) -> tuple[Tensor, Tensor]:
     angles = positions.contiguous(), cos_sin_cache.contiguous(), *cos_sin_cache.shape
-    heads = head_size, rotary_mode == "interleaved"
+    heads = head_size, rotary_mode == "interleave"
 
     def rotated(x: Tensor) -> Tensor:
         (rows, width), out = x.shape, x.new_empty(x.shape)

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/04_layers.md; last synced as 63fb5c145ef8.
+# Exported from notebooks/engine/04_layers.md; last synced as 99ba7324fe9e.
 """Norms, rotary embedding and SwiGLU as one operator each. Importing this registers them."""
 
 from torch import Tensor
@@ -63,7 +63,7 @@ def rotary_embedding(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> tuple[Tensor, Tensor]:
-    mode = "half" if is_neox else "interleaved"
+    mode = "half" if is_neox else "interleave"
     return ops.npu_mrope(
         positions, query, key, cos_sin_cache, head_size, mrope_section=[0, 0, 0], rotary_mode=mode
     )

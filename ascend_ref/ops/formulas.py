@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/02_formulas.md; last synced as d7444ad63425.
+# Exported from notebooks/operators/02_formulas.md; last synced as 3a63ab321100.
 """What each operator computes, in plain torch: slow, and the oracle for hosts and cards alike."""
 
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def npu_mrope(
     cos, sin = cos_sin_cache[positions].float().unsqueeze(1).chunk(2, -1)
     size = cos_sin_cache.shape[1]
     first, second = slice(0, size // 2), slice(size // 2, size)
-    if rotary_mode == "interleaved":
+    if rotary_mode == "interleave":
         first, second = slice(0, size, 2), slice(1, size, 2)
 
     def rotate(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 5e6f90861d98.
+# Exported from notebooks/operators/01_contracts.md; last synced as d6e92498300b.
 """Contracts of the operators that a transformer layer calls around attention."""
 
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ def npu_mrope(
     unimplemented(
         mrope_section=any(mrope_section or ()), cache_mode=cache_mode not in (None, "default")
     )
-    require(rotary_mode in (None, "half", "interleaved"), "the mode is half or interleaved")
+    require(rotary_mode in (None, "half", "interleave"), "the mode is half or interleave")
     require(positions.ndim == 1 and positions.dtype in INDICES, "positions are int32 or int64 [T]")
     require(query.dtype in FLOATS, "the query is half or float32")
     require(query.dtype == key.dtype == cos_sin_cache.dtype, "query, key and cache share a dtype")

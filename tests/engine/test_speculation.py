@@ -11,6 +11,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 from vllm import EngineArgs, SamplingParams
+from vllm.exceptions import VLLMValidationError
 
 from ascend_ref import ops
 from ascend_ref.runner import step
@@ -204,6 +205,12 @@ def test_the_real_pair():
     with acceptance(llm) as counts:
         check(llm, [prompt], greedy(24, logprobs=0))
     assert 0.4 < counts.accepted / counts.drafted <= 1
+
+
+def test_a_salted_request_is_refused_while_answers_are_shared():
+    llm = engine(speculative_config={"method": "suffix"}, enforce_eager=True, max_num_seqs=1)
+    with pytest.raises(VLLMValidationError, match="suffix_decoding_max_cached_requests"):
+        llm.generate({"prompt_token_ids": [2, 3], "cache_salt": "tenant"})
 
 
 def test_copying_through_the_server():

@@ -31,7 +31,7 @@ def test_norms_and_swiglu(dtype):
 
 
 @every_dtype
-@pytest.mark.parametrize("mode", ["half", "interleaved"])
+@pytest.mark.parametrize("mode", ["half", "interleave"])
 def test_rope(dtype, mode):
     for head, rotary in ((64, 64), (128, 32), (96, 64)):
         query, key, _ = normal((37, 5 * head), dtype).split([3 * head, head, head], 1)

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/06_launches.md; last synced as e4c88d8ee4e2.
+# Exported from notebooks/operators/06_launches.md; last synced as eab86fd7f4ed.
 """From a Python function to machine code, once for each machine."""
 
 import contextlib
@@ -25,6 +25,11 @@ SCALARS = {float: types.float64, type(None): types.none}  # any other is an inte
 def target_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    if "+f16c" not in CPU.features:  # on such an x86, LLVM converts float16 by calling these
+        with contextlib.suppress(OSError, AttributeError):
+            for name in ("__extendhfsf2", "__truncsfhf2"):
+                helper = ctypes.CDLL("libgcc_s.so.1")[name]
+                binding.add_symbol(name, ctypes.cast(helper, ctypes.c_void_p).value)
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine(CPU.name, CPU.features, opt=3, jit=True)
 
@@ -93,10 +98,6 @@ class Compiled:
     """A kernel for one choice of argument types, loaded into this process."""
 
     def __init__(self, code: bytes, kinds: tuple[Any, ...]) -> None:
-        for helper in ("__extendhfsf2", "__truncsfhf2"):  # on CPUs that cannot convert float16
-            if helper.encode() in code:
-                library = ctypes.CDLL("libgcc_s.so.1")
-                binding.add_symbol(helper, ctypes.cast(library[helper], ctypes.c_void_p).value)
         self.engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
         self.engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self.engine.finalize_object()

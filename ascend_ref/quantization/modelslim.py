@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as f1567514307f.
+# Exported from notebooks/features/07_checkpoints.md; last synced as f5ebdb800e91.
 """Checkpoints of msModelSlim, Huawei's own quantizer."""
 
 import json
@@ -40,6 +40,8 @@ class ModelSlim(Format):
             raise ValueError(f"{self.file} is not valid JSON: {problem}") from None
         if not isinstance(self.description, dict):
             raise ValueError(f"{self.file} is not a JSON object")
+        if not isinstance(size := self.description.get("group_size"), int | None):
+            raise ValueError(f"{self.file} has group_size {size!r}, which is not an integer")
         for name, scheme in self.description.items():
             if "." in name and scheme not in SCHEMES:
                 raise unsupported(f"{name}, which {self.file} says is {scheme}")

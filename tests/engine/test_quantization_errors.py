@@ -67,6 +67,7 @@ def test_a_truncated_shard(tmp_path):
     [
         ({f"{KEY}.weight": None}, f"{DESCRIPTION} has no entry for {KEY}.weight"),
         ({f"{KEY}.kv_cache_scale": None}, f"{DESCRIPTION} has no entry for {KEY}.kv_cache_scale"),
+        ({"group_size": "32"}, f"{DESCRIPTION} has group_size '32'"),
         ({f"{KEY}.weight": "FLOAT"}, rf"safetensors: {KEY}.weight is float, .*q_proj, .* W8A8"),
         ({f"{KEY}.weight": "W4A4_FLATQUANT"}, rf"(?s){KEY}.*{DESCRIPTION}.*W4A4.*supports.*GPTQ"),
     ],

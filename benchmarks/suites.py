@@ -63,7 +63,7 @@ def features(_: list[str]) -> list[Row]:
     cities = Workload(1, 0, 96, text=workloads.CITIES)
     texts = {
         "copying": Workload(1, 0, 128, text=workloads.COPYING),
-        "editing": Workload(1, 0, 112, text=workloads.EDITING),
+        "editing": Workload(1, 0, 86, text=workloads.EDITING),
         "missing": Workload(1, 0, 128, workloads.FRESH, text=workloads.STORY),
     }
     question = Workload(1, 0, 96, text=workloads.QUESTION)

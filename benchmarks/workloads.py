@@ -1,7 +1,6 @@
 """What is measured. The peers import this too, so it needs only the standard library."""
 
 import random
-import textwrap
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,9 +64,23 @@ PASSAGE = (
     "Hot drinks are sold from a hatch near the stern until the boat begins its final approach."
 )
 COPYING = f"Notice:\n{PASSAGE}\n\nThe same notice again, word for word:\nThe ferry leaves the"
-# An edit that a model this small really makes. Drafts go wrong at the end of every line.
-OPENING = PASSAGE.partition(". ")[0]
-EDITING = f"{textwrap.fill(PASSAGE, 64)}\n\nThe same text, on one line:\n{OPENING}"
+HEADING = '''def summarise(orders):
+    """Return the value of the open orders, and the name of the dearest one."""
+'''
+FUNCTION = f"""{HEADING}    total = 0
+    largest = None
+    for order in orders:
+        if order.cancelled:
+            continue
+        total += order.price * order.quantity
+        if largest is None or order.price > largest.price:
+            largest = order
+    if largest is None:
+        raise ValueError("there is nothing to summarise")
+    return {{"value": total, "dearest": largest.name, "count": len(orders)}}
+"""
+# An edit that a model this small really makes. Drafts go wrong at each use of the name.
+EDITING = f"# Before:\n{FUNCTION}\n# After renaming total to revenue:\n{HEADING}    revenue = 0"
 
 # Sampled, because a small model that decodes greedily soon repeats itself, and drafts then hit.
 STORY = "Nobody in the village could remember who had built the tower, and"

@@ -9,9 +9,9 @@ from nbval.plugin import IPyNbCell, IPyNbFile, find_metadata_tags
 
 from tools import literate, records
 from tools.cells import ROOT, LiterateError, notebook_names, read
-from tools.environment import LOOPBACK
+from tools.environment import IN_PROCESS, LOOPBACK
 
-os.environ.update(LOOPBACK)
+os.environ.update(LOOPBACK | IN_PROCESS)
 
 
 def pytest_addoption(parser):

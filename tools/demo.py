@@ -6,6 +6,7 @@ Nothing here names the backend. vLLM finds it because it is installed.
 import os
 import sys
 import time
+from typing import Any
 
 from tools.environment import IN_PROCESS, LOOPBACK
 
@@ -20,8 +21,9 @@ def main(questions: list[str]) -> None:
     llm = LLM(MODEL)
     for question in questions:
         started = time.perf_counter()
+        messages: Any = [{"role": "user", "content": question}]
         (result,) = llm.chat(
-            [{"role": "user", "content": question}],
+            messages,
             SamplingParams(temperature=0, max_tokens=128),
             use_tqdm=False,
         )

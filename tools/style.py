@@ -27,6 +27,7 @@ def tidy(name: str, source: str) -> str:
 
 def as_ipynb(cells: list[Cell]) -> str:
     """Given a notebook, ruff allows magics and follows names from one cell to the next."""
+    blank: dict[str, object]
     blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
     content = [{**blank, "source": cell.source} for cell in cells]
     return json.dumps({"cells": content, "metadata": {}, "nbformat": 4, "nbformat_minor": 4})

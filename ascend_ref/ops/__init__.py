@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 0571e92e6569.
+# Exported from notebooks/operators/01_contracts.md; last synced as 7858cc9af1b5.
 """Every operator the backend calls, under torch_npu's name and signature, on any device."""
 
 from ascend_ref.ops.attention import (
@@ -19,6 +19,7 @@ from ascend_ref.ops.layers import (
 )
 from ascend_ref.ops.operator import OPERATORS, ContractError, Operator, card_rules, count_calls
 from ascend_ref.ops.quantization import (
+    columns,
     npu_convert_weight_to_int4pack,
     npu_dynamic_quant,
     npu_quant_matmul,
@@ -30,7 +31,8 @@ from ascend_ref.ops.quantization import (
 from ascend_ref.ops.sampling import argmax, draw, npu_top_k_top_p
 
 __all__ = [
-    "ND", "NZ", "OPERATORS", "ContractError", "Operator", "argmax", "card_rules", "count_calls",
+    "ND", "NZ", "OPERATORS", "ContractError", "Operator", "argmax", "card_rules", "columns",
+    "count_calls",
     "draw", "embedding", "linear", "npu_add_rms_norm", "npu_convert_weight_to_int4pack",
     "npu_dynamic_quant", "npu_format_cast", "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_out", "npu_mrope", "npu_quant_matmul", "npu_quantize",

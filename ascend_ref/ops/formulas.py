@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/02_formulas.md; last synced as 3a63ab321100.
+# Exported from notebooks/operators/02_formulas.md; last synced as 93b35df37ef8.
 """What each operator computes, in plain torch: slow, and the oracle for hosts and cards alike."""
 
 from collections.abc import Sequence
@@ -216,6 +216,10 @@ def unpack_int4(words: Tensor) -> Tensor:
 
 def pack_quantized(weight: Tensor) -> Tensor:
     return weight
+
+
+def columns(ids: Tensor, weight: Tensor) -> Tensor:
+    return weight.index_select(1, ids).T.contiguous()
 
 
 def npu_weight_quant_batchmatmul(

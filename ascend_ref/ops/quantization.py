@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/12_integers.md; last synced as e0cb8b6bd63a.
+# Exported from notebooks/operators/12_integers.md; last synced as b008d81e374d.
 """Contracts of the operators that compute with 8-bit and 4-bit integers."""
 
 from collections.abc import Sequence
@@ -8,7 +8,15 @@ from torch import Tensor
 
 from ascend_ref.host import quantization
 from ascend_ref.ops import formulas
-from ascend_ref.ops.operator import FLOATS, HALVES, operator, require, unimplemented, within
+from ascend_ref.ops.operator import (
+    FLOATS,
+    HALVES,
+    INDICES,
+    operator,
+    require,
+    unimplemented,
+    within,
+)
 
 # The schemas declare dtypes as integers, and the dispatcher delivers them so.
 DTYPE_CODES = {1: torch.int8, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
@@ -139,6 +147,14 @@ def check_quantized(weight: Tensor) -> None:
 def pack_quantized(weight: Tensor) -> None:
     """Returns the weight as `npu_weight_quant_batchmatmul` reads it best: on a card, as it is."""
     check_quantized(weight)
+
+
+@operator(formulas.columns, quantization.columns, card=formulas.columns)
+def columns(ids: Tensor, weight: Tensor) -> None:
+    """Returns columns of an int8 [K, N] weight as rows, so a tied table needs no second copy."""
+    require(ids.ndim == 1 and ids.dtype in INDICES, "ids are an int32 or int64 vector")
+    require(weight.ndim == 2 and weight.dtype == torch.int8, "the weight is an int8 matrix")
+    require(weight.numel() and within(ids, 0, weight.shape[1]), "ids are inside the weight")
 
 
 @operator(formulas.npu_weight_quant_batchmatmul, quantization.npu_weight_quant_batchmatmul)

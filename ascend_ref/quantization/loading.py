@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 69b51f29e362.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 89eeaed5dbc1.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator
@@ -61,10 +61,14 @@ def choose_format(config: VllmConfig) -> None:
 
 
 class Loader(DefaultModelLoader):
+    listed: dict[str, Any] | None = None  # the tensors that a description names, if there is one
+
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
     ) -> Generator[tuple[str, Tensor], None, None]:
         for name, tensor in super().get_all_weights(model_config, model):
+            if self.listed is not None and name.endswith(".bias") and name not in self.listed:
+                raise CheckpointError(name, f"has no entry in {DESCRIPTION}")
             self.arriving = f"{name} {list(tensor.shape)}"
             yield name, tensor
             self.arriving = ""
@@ -86,6 +90,7 @@ class Loader(DefaultModelLoader):
         model = super().create_model(vllm_config, model_config, prefix)
         if isinstance(vllm_config.quant_config, ModelSlim):
             add_biases(model, vllm_config.quant_config)
+            self.listed = vllm_config.quant_config.description
         return model
 
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/07_selfcheck.md; last synced as 23753ff50a9a.
+# Exported from notebooks/devices/07_selfcheck.md; last synced as 3b69ff988480.
 """The calls that selfcheck makes: first those that Huawei's pages leave in doubt, then the rest."""
 
 from collections.abc import Sequence
@@ -143,6 +143,11 @@ def quantize(side: Side) -> Any:
     return side(ops.npu_quantize, x, scale, offset, torch.qint8, -1, False)
 
 
+def columns(side: Side) -> Any:
+    weight = side(ops.pack_quantized, side.between(-128, 128, HIDDEN, WIDE, dtype=torch.int8))
+    return side(ops.columns, side.between(0, WIDE, 33, dtype=torch.int32), weight)
+
+
 def weight_only_product(side: Side, bits: int, group: int) -> Any:
     limit, dtype = 2 ** (bits - 1), torch.int8 if bits == 8 else torch.int32
     weight = side.between(-limit, limit, HIDDEN, WIDE, dtype=dtype)
@@ -197,5 +202,6 @@ ORDINARY: dict[str, Program] = {
     "W8A8 product: static": partial(int8_product, by_token=False),
     "W8A8 product: by token": partial(int8_product, by_token=True),
     "W8A16 product": partial(weight_only_product, bits=8, group=0),
+    "int8 embedding": columns,
     "int4 product": partial(weight_only_product, bits=4, group=64),
 }

@@ -275,7 +275,14 @@ def test_at_load(family, tied, option, bits, group, limit, calls):
     assert sum(p.is_floating_point() for p in matrices) == (not tied)  # an untied embedding table
     body = sum(p.numel() for p in reference.model.layers.parameters() if p.ndim == 2)
     table = 320 * 128  # vLLM pads the vocabulary
-    assert sum(p.nbytes for p in matrices) == body * bits // 8 + table * (2 if tied else 3)
+    assert sum(p.nbytes for p in matrices) == body * bits // 8 + table * (1 if tied else 3)
+
+
+def test_a_tied_table_wider_than_one_product():
+    folder = tiny.tiny_model(tie_word_embeddings=True, vocab_size=66_000, num_hidden_layers=1)
+    llm = engine(folder, quantization="w8a16")
+    (output,) = oracle.generate(llm, [[5, 65_279, 65_280, 65_999]], oracle.greedy(detokenize=False))
+    assert oracle.worst_error(rounded_model(folder, 8, 0), output) < EXACT
 
 
 @pytest.mark.parametrize("inputs", ["half", "dynamic", "static"])

@@ -82,6 +82,14 @@ def test_a_wrong_description(entries, message, tmp_path):
         engine(edited("modelslim-w8a8-c8", tmp_path, change))
 
 
+def test_a_bias_that_the_description_omits_is_not_dropped(tmp_path):
+    def change(tensors, config, description):
+        tensors["model.norm.bias"] = torch.ones_like(tensors["model.norm.weight"])
+
+    with pytest.raises(ValueError, match=rf"model\.norm\.bias has no entry in {DESCRIPTION}"):
+        engine(edited("modelslim-w8a8", tmp_path, change))
+
+
 @pytest.mark.parametrize("option", [None, "ascend"])
 def test_the_description_file(option, tmp_path):
     shutil.copytree(HERE / "modelslim-w8a8", tmp_path, dirs_exist_ok=True)

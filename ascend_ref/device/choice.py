@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as d32485699b92.
+# Exported from notebooks/devices/01_devices.md; last synced as 1b5c6456fff7.
 """Decide between a card, the host and the emulator, without importing torch or vLLM."""
 
 import os
@@ -36,7 +36,10 @@ def choose(devices: Path = Path("/dev")) -> Choice:
     for pattern in OTHER_ACCELERATORS:
         if other := next(devices.glob(pattern), None):
             return Choice(None, f"no Ascend card, and vLLM can use {other}")
-    if others := entry_points(group="vllm.platform_plugins").names - {"ascend_ref"}:
+    others = entry_points(group="vllm.platform_plugins").names - {"ascend_ref"}
+    if "VLLM_PLUGINS" in os.environ:  # vLLM then loads only those that it lists
+        others &= set(os.environ["VLLM_PLUGINS"].split(","))
+    if others:
         return Choice(None, f"no Ascend card, and the plugin {min(others)} is installed")
     return Choice("host", "no Ascend card was found")
 

@@ -223,7 +223,7 @@ def test_copying_through_the_server():
             model="model", prompt=prompt, temperature=0, max_tokens=40, stop="school", stream=True
         )
         answer = "".join(chunk.choices[0].text for chunk in chunks)
-        metrics = httpx.get(client.base_url.join("/metrics"), trust_env=False).text
+        metrics = httpx.get(str(client.base_url.join("/metrics")), trust_env=False).text
     assert f"Our bakery{answer}school." == text
     counts = re.findall(
         r"^vllm:spec_decode_num_accepted_tokens_per_pos_total\S+ (\S+)", metrics, re.M

@@ -54,7 +54,7 @@ SPOILED = [
     ("npu_swiglu", {"input": half(2, 7)}, "even"),
     ("npu_mrope", {"positions": ints(0, 4)}, "inside the cache"),
     ("npu_mrope", {"cos_sin_cache": half(4, 16)}, "multiples of 32"),
-    ("npu_mrope", {"rotary_mode": "interleave"}, "half or interleave"),
+    ("npu_mrope", {"rotary_mode": "interleaved"}, "half or interleave"),
     ("npu_mrope", {"mrope_section": [16, 8, 8]}, "not implement `mrope_section`"),
     ("linear", {"weight": half(8, 3)}, "N, K"),
     ("linear", {"bias": half(2)}, "bias"),

@@ -85,6 +85,7 @@ def features(_: list[str]) -> list[Row]:
             for method in ("ngram", "suffix")
             for kind, text in texts.items()
         ),
+        pair("w4a16", "W4A16, 1 request", RACES["single"][1], "w4a16"),
         pair("draft", "135M drafting for 360M", question, "draft", plain="360m"),
     ]
 

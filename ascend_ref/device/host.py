@@ -1,9 +1,8 @@
-# Exported from notebooks/devices/01_devices.md; last synced as e3d9d8e1008b.
+# Exported from notebooks/devices/01_devices.md; last synced as 01601686059a.
 """The CPU, made to behave like a card."""
 
 import ctypes
 import math
-import mmap
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,8 +14,10 @@ import torch
 from ascend_ref import ops
 from ascend_ref.device.base import Device, Graph
 from ascend_ref.host.graph import HostGraph, Pool
+from ascend_ref.host.pages import huge_pages
 
 MODEST_CACHE_BYTES = 2 << 30
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def dismiss_threads() -> None:
@@ -56,7 +57,9 @@ class HostDevice(Device):
         os.register_at_fork(before=dismiss_threads)
 
     def activate(self, index: int) -> None:
-        """The CPU is already ours."""
+        """Have malloc keep freed activations, or each layer would fault their pages in again."""
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 << 20)
 
     def mark(self) -> Callable[[], None]:
         return lambda: None  # a launch returns when its work is done
@@ -74,8 +77,7 @@ class HostDevice(Device):
         return tensor
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        # Fresh pages read as zero, and cost nothing until a token is written to them.
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        pages = huge_pages(math.prod(shape) * dtype.itemsize)
         return torch.frombuffer(pages, dtype=dtype).view(shape)
 
     def peak_bytes(self, forward: Callable[[], object]) -> int:

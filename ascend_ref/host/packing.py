@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/08_packing.md; last synced as e2dedbff583a.
+# Exported from notebooks/operators/08_packing.md; last synced as a8500fe68677.
 """Weights laid out in panels: the host's counterpart of the card's NZ format."""
 
 import math
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ascend_ref.host.compiler import Kernel
 from ascend_ref.host.launch import ceil_div, launch, rows_of, share
+from ascend_ref.host.pages import WEIGHTS
 from ascend_ref.host.simd import Pointer, move
 from ascend_ref.host.tiles import BFLOAT16, FLOAT16, FLOAT32, PANEL, W4A16, W8A8, Layout
 
@@ -139,7 +140,7 @@ class PackedWeight(Tensor):
 
 
 def pack(weight: Tensor, layout: Layout) -> PackedWeight:
-    return PackedWeight(panels_of(weight, layout), layout, weight.shape)
+    return PackedWeight(WEIGHTS.keep(panels_of(weight, layout)), layout, weight.shape)
 
 
 def npu_format_cast(input: Tensor, acl_format: int, **_: Any) -> Tensor:

@@ -1,8 +1,10 @@
 """Each model family reaches the fused operators, and agrees with transformers."""
 
 import pytest
+import torch
 
 from ascend_ref import ops
+from ascend_ref.device.current import current_device
 from tools.oracle import check, generate, greedy
 from tools.tiny import SHAPE, engine, random_prompt, tiny_model
 
@@ -27,7 +29,8 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name):
     family, changes = FAMILIES[name]
-    llm = engine(tiny_model(family, **changes))
+    coarse = family == "glm4" and torch.float32 not in current_device().dtypes  # it has no float16
+    llm = engine(tiny_model(family, **changes), **({"dtype": "bfloat16"} if coarse else {}))
     check(llm, [random_prompt(length) for length in (1, 99, 101, 300, 530)], greedy(6))
     check(llm, [random_prompt(390)], greedy(4))  # decoding alone, far past any window
 

@@ -22,6 +22,7 @@ jobs:
     timeout-minutes: 120
     env:
       ASCEND_REF_DEVICE: npu
+      TORCH_CPU_INDEX: ${{ vars.TORCH_CPU_INDEX }}
       CANN_ENV: ${{ vars.CANN_ENV || '/usr/local/Ascend/cann/set_env.sh' }}
       # The backend imports torch_npu itself, and the emulator's chapters must start without it.
       TORCH_DEVICE_BACKEND_AUTOLOAD: "0"
@@ -45,7 +46,7 @@ jobs:
           python3 -m venv .venv
           source .venv/bin/activate
           pip install --upgrade pip
-          pip install "torch==$PINNED_TORCH_VERSION" --index-url https://download.pytorch.org/whl/cpu
+          pip install "torch==$PINNED_TORCH_VERSION" --index-url "${TORCH_CPU_INDEX:?}"
           pip install "setuptools<81" setuptools-scm setuptools-rust wheel jinja2 numpy
           VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE="$PINNED_VLLM_VERSION" pip install \
             --no-binary vllm --no-build-isolation --no-cache-dir "vllm==$PINNED_VLLM_VERSION"

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as eb28a314b2a9.
+# Exported from notebooks/engine/03_options.md; last synced as f74d630b4559.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -62,14 +62,10 @@ ENGINE_LIMITS: list[tuple[str, Sequence[object], str]] = [
 ]
 
 MUST_BE_OFF: dict[str, object] = {
-    "model_config.runner_type": "generate",
     "model_config.enable_prompt_embeds": False,
     "model_config.enable_trace_replay": False,
     "model_config.return_sampling_mask": False,
     "model_config.masked_token_ids": None,
-    "parallel_config.tensor_parallel_size": 1,
-    "parallel_config.pipeline_parallel_size": 1,
-    "parallel_config.data_parallel_size": 1,
     "parallel_config.prefill_context_parallel_size": 1,
     "parallel_config.enable_dbo": False,
     "parallel_config.enable_fault_tolerance": False,
@@ -78,13 +74,10 @@ MUST_BE_OFF: dict[str, object] = {
     "observability_config.cudagraph_metrics": False,
     "observability_config.enable_layerwise_nvtx_tracing": False,
     "aux_output_config.enable_return_routed_experts": False,
-    "profiler_config.profiler": None,
     "kv_transfer_config": None,
     "ec_transfer_config": None,
-    "weight_transfer_config": None,
     "watermark_config": None,
     "diffusion_config": None,
-    "additional_config": {},
 }
 ENGINE_LIMITS += [(option, [off], NOT_BUILT) for option, off in MUST_BE_OFF.items()]
 
@@ -98,7 +91,6 @@ def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
     dtype, absent = [config.model_config.dtype], "no supported model has such layers"
     return [
         ("scheduler_config.scheduler_cls", [adapter_scheduler(config)], "LoRA needs it"),
-        ("parallel_config.tensor_parallel_size", [1], "adapters are not sharded"),
         ("compilation_config.cudagraph_specialize_lora", [True], "the base has its own graphs"),
         ("model_config.head_dtype", dtype, "adapters are applied in the model's dtype"),
         ("lora_config.lora_dtype", dtype, "adapters are applied in the model's dtype"),
@@ -117,9 +109,6 @@ UNSUPPORTED_MODELS = {
     "is_hybrid": "state-space layers",
     "is_attention_free": "state-space layers",
     "is_encoder_decoder": "an encoder and a decoder",
-    "is_multimodal_model": "image, audio or video inputs",
-    "is_moe": "a mixture of experts",
-    "use_mla": "latent attention (MLA)",
     "attention_chunk_size": "chunked local attention",
 }
 UNSUPPORTED_VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_COMPUTE_NANS_IN_LOGITS")

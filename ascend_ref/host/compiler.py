@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/06_launches.md; last synced as eab86fd7f4ed.
+# Exported from notebooks/operators/06_launches.md; last synced as 813fde23a682.
 """From a Python function to machine code, once for each machine."""
 
 import contextlib
@@ -6,6 +6,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
 import struct
 import tempfile
 from pathlib import Path
@@ -67,30 +68,31 @@ def translate(function: Function, kinds: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def fingerprint() -> str:
-    """A name for everything that machine code depends on, bar the kernel and its types."""
-    digest = hashlib.sha256(f"{CPU} {numba.__version__} {binding.llvm_version_info}".encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+def fingerprint(module: str) -> str:
+    """A name for all that a module's machine code depends on: the CPU, LLVM and the sources."""
+    source = (Path(__file__).parent / f"{module.rpartition('.')[2]}.py").read_text("utf-8")
+    imported = re.findall(r"^from (ascend_ref\.host\.\w+) import", source, re.MULTILINE)
+    parts = CPU, numba.__version__, binding.llvm_version_info, source, *map(fingerprint, imported)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def machine_code(function: Function, variant: object, kinds: tuple[Any, ...]) -> bytes:
     """Read the code from the user's cache. If it is absent or damaged, compile it."""
-    name = f"{function.__module__}.{function.__qualname__} {variant} {kinds}"
+    if not function.__module__.startswith(f"{__package__}."):  # a fingerprint covers no others
+        return bytes(target_machine().emit_object(translate(function, kinds)))
+    name = hashlib.sha256(f"{function.__qualname__} {variant} {kinds}".encode()).hexdigest()
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    path = home / "ascend_ref/kernels" / fingerprint() / hashlib.sha256(name.encode()).hexdigest()
+    path = home / "ascend_ref/kernels" / fingerprint(function.__module__) / name
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
     code: bytes = target_machine().emit_object(translate(function, kinds))
-    if function.__module__.startswith(f"{__package__}."):  # the fingerprint covers no others
-        with contextlib.suppress(OSError):  # with a read-only home, each start compiles
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(hashlib.sha256(code).digest() + code)
-            os.replace(file.name, path)
+    with contextlib.suppress(OSError):  # with a read-only home, each start compiles
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+        os.replace(file.name, path)
     return code
 
 

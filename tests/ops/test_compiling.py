@@ -77,7 +77,7 @@ def test_the_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     first = code()
-    (file,) = tmp_path.glob(f"ascend_ref/kernels/{compiler.fingerprint()}/*")
+    (file,) = tmp_path.glob("ascend_ref/kernels/*/*")
     written = file.stat().st_mtime_ns
     assert code() == first
     assert file.stat().st_mtime_ns == written

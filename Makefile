@@ -16,8 +16,9 @@ INSTALL := "$(BIN)/uv" pip install --python "$(BIN)/python" $(BYTECODE) -e . vll
 RUN := PATH="$(BIN):$$PATH"
 # Starting engines takes most of the tests' time and uses one core, so files run side by side.
 PYTEST := $(RUN) OMP_NUM_THREADS=1 pytest --nbval -n $(WORKERS) --dist loadfile
+EMULATED := ASCEND_REF_DEVICE=emulator $(PYTEST)
 
-.PHONY: help demo install test window end-to-end lint docs lab bench export absorb format record
+.PHONY: help demo install test thorough window end-to-end lint docs lab bench export absorb format record
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile | expand -t 15
@@ -28,15 +29,19 @@ demo: $(RUNTIME) ## chat with a small model
 install: $(DEV) ## set up .venv with the development tools
 
 test: lint docs ## everything that CI checks
-	$(PYTEST) --durations 15 -m "not emulator_only" $(ARGS)
-	ASCEND_REF_DEVICE=emulator $(PYTEST) --durations 5 -m "emulated or emulator_only" tests/engine
+	$(PYTEST) --durations 15 -m "not emulator_only and not thorough" $(ARGS)
+	$(EMULATED) --durations 5 -m "(emulated or emulator_only) and not thorough" tests/engine
+
+thorough: $(DEV) ## the tests that are too long for CI
+	$(PYTEST) -m "thorough and not emulator_only" tests $(ARGS)
+	$(EMULATED) -m "thorough and (emulated or emulator_only)" tests/engine $(ARGS)
 
 # Compiling every installed file takes longer than a short run, so here imports write the bytecode.
 window: ## the end-to-end tests on the oldest supported vLLM, in an environment of its own
 	PYTHONDONTWRITEBYTECODE= $(MAKE) end-to-end VENV=_build/oldest VLLM=$(OLDEST) BYTECODE=
 
 end-to-end: $(DEV)
-	$(PYTEST) -m "not emulator_only" $(TESTS) $(ARGS)
+	$(PYTEST) -m "not emulator_only and not thorough" $(TESTS) $(ARGS)
 
 lint: $(DEV) ## the export check, ruff and mypy
 	$(RUN) python -m tools.literate check

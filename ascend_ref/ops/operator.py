@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as a82208944b59.
+# Exported from notebooks/operators/01_contracts.md; last synced as 308ec5a077d1.
 """An operator: one name, the card's rules, and three ways to get its numbers."""
 
 import functools
@@ -87,7 +87,7 @@ class Operator(Generic[P, R]):
         for counter in COUNTERS.values():
             counter[self.name] += 1
         first: Any = args[0] if args else next(v for v in kwargs.values() if torch.is_tensor(v))
-        if not first.is_cpu:
+        if not (first[0] if isinstance(first, list) else first).is_cpu:
             return self.card(*args, **kwargs)
         try:
             self.contract(*args, **kwargs)
@@ -100,7 +100,7 @@ class Operator(Generic[P, R]):
 def describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return repr(value)
+    return f"[{', '.join(map(describe, value))}]" if isinstance(value, list) else repr(value)
 
 
 def operator(

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as 2c6d8c22c832.
+# Exported from notebooks/engine/02_plugin.md; last synced as 07dfeb038851.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ class AscendPlatform(Platform):
     dispatch_key = device.dispatch_key
     dist_backend = device.collectives
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_device_key = "NPU"
+    ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]  # noqa: RUF012
     simple_compile_backend = "eager"
     config: VllmConfig  # of this process's engine, since a request arrives without it
 
@@ -75,6 +77,10 @@ class AscendPlatform(Platform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         return "ascend_ref.layers.attention.AscendAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "ascend_ref.parallel.collectives.Communicator"
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:

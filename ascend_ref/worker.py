@@ -1,19 +1,12 @@
-# Exported from notebooks/engine/08_worker.md; last synced as a92464c9b4f0.
+# Exported from notebooks/engine/08_worker.md; last synced as 842cce28172e.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
-import atexit
 from typing import cast
 
 import torch
 from torch import nn
 from vllm.config import CompilationMode, get_layers_from_vllm_config, set_current_vllm_config
 from vllm.config.lora import LoRAConfig
-from vllm.distributed import (
-    destroy_distributed_environment,
-    destroy_model_parallel,
-    ensure_model_parallel_initialized,
-    init_distributed_environment,
-)
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import Attention
 from vllm.tasks import SupportedTask
@@ -29,6 +22,7 @@ from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.layers.linear import pack_weights
 from ascend_ref.lora.files import Reader
 from ascend_ref.lora.library import Library
+from ascend_ref.parallel import ranks
 from ascend_ref.quantization.loading import load_model
 from ascend_ref.runner import kv_cache
 from ascend_ref.runner.runner import Runner
@@ -40,19 +34,9 @@ from ascend_ref.speculation.speculator import Speculator
 class Worker(WorkerBase):
     def init_device(self) -> None:
         self.hardware = current_device()
-        self.hardware.activate(self.local_rank)
+        address = self.distributed_init_method
+        ranks.join(self.parallel_config, self.hardware, self.rank, self.local_rank, address)
         self.device = torch.device(self.hardware.type)
-        init_distributed_environment(
-            self.parallel_config.world_size,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            self.hardware.collectives,
-        )
-        ensure_model_parallel_initialized(1, 1)
-        # These must run before torch_npu's exit hook, which destroys the groups behind vLLM's back.
-        atexit.register(destroy_distributed_environment)
-        atexit.register(destroy_model_parallel)
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as a0d00265932c.
+# Exported from notebooks/devices/01_devices.md; last synced as 9451abf48347.
 """What the layers and the runner need from a device, beyond its operators."""
 
 from abc import ABC, abstractmethod
@@ -29,10 +29,15 @@ class Device(ABC):
     pins_memory: bool
     graph_tokens: int  # the largest step that is worth a graph
     row_cost: float  # what one more token adds to a step, where reading the weights costs 1
+    ranks = 1  # on this machine
 
     @abstractmethod
     def activate(self, index: int) -> None:
         """Take the device. Only a worker does, since a process cannot fork afterwards."""
+
+    def share(self, ranks: int) -> None:
+        """This machine runs so many ranks. Each has a card to itself, but they divide a host."""
+        self.ranks = ranks
 
     @abstractmethod
     def mark(self) -> Callable[[], None]:

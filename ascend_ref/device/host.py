@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 01601686059a.
+# Exported from notebooks/devices/01_devices.md; last synced as 1866a91607a8.
 """The CPU, made to behave like a card."""
 
 import ctypes
@@ -61,6 +61,15 @@ class HostDevice(Device):
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 << 20)
 
+    def share(self, ranks: int) -> None:
+        from vllm.utils.torch_utils import available_cpu_count
+
+        super().share(ranks)
+        if ranks > 1:  # threads spin while they wait, so more than one to a core is ruinous
+            torch.set_num_threads(
+                max(1, min(torch.get_num_threads(), available_cpu_count() // ranks))
+            )
+
     def mark(self) -> Callable[[], None]:
         return lambda: None  # a launch returns when its work is done
 
@@ -95,7 +104,7 @@ class HostDevice(Device):
 
         machine, ours = psutil.virtual_memory(), psutil.Process().memory_info().rss
         total = min(machine.total, get_cgroup_memory_limit() or machine.total)
-        return int(min(total * utilization - ours, machine.available))
+        return int(min(total * utilization - ours * self.ranks, machine.available)) // self.ranks
 
     def default_cache_bytes(self, spare: int, one_request: int) -> int:
         return min(spare, max(one_request, min(spare // 4, MODEST_CACHE_BYTES)))

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 36b93757dab8.
+# Exported from notebooks/devices/01_devices.md; last synced as c4ae371d3913.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ import torch_npu
 from ascend_ref import ops
 from ascend_ref.device.acl_graph import AclGraph, borrow
 from ascend_ref.device.base import Device, Graph
+from ascend_ref.device.choice import DeviceError
 
 
 class NpuDevice(Device):
@@ -28,6 +29,11 @@ class NpuDevice(Device):
         self.label, self.rehearsal = label, rehearsal
 
     def activate(self, index: int) -> None:
+        if index >= (cards := torch_npu.npu.device_count()):
+            raise DeviceError(
+                f"A rank needs card {index}, but this process sees {cards}. Use fewer ranks on "
+                "this machine, or name more cards in ASCEND_RT_VISIBLE_DEVICES"
+            )
         torch_npu.npu.set_device(index)
         torch_npu.npu.config.allow_internal_format = True  # or a cast to NZ does nothing
         self.pool = torch_npu.npu.graph_pool_handle()

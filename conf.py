@@ -9,8 +9,8 @@ sys.path.insert(0, str(ROOT))
 
 project = "ascend_ref"
 release = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8-sig"))["project"]["version"]
-extensions = ["myst_nb", "sphinx_copybutton", "tools.book"]
-include_patterns = ["index.md", "docs/*.md", "notebooks/**.md"]
+extensions = ["myst_nb", "sphinx_copybutton", "sphinx-mathjax-offline", "tools.api", "tools.book"]
+include_patterns = ["index.md", "docs/*.md", "docs/api/*.md", "notebooks/**.md"]
 exclude_patterns = ["**/.ipynb_checkpoints"]
 
 # The vLLM release and commit, and the torch, PTA and CANN versions.
@@ -21,10 +21,17 @@ myst_heading_anchors = 3
 nb_execution_mode = "off"
 nb_custom_formats = {".md": "tools.book.read_page"}
 
+add_module_names = False
+python_use_unqualified_type_names = True
+toc_object_entries = False
+maximum_signature_line_length = 88
+
 html_theme = "furo"
 html_title = project
 pygments_dark_style = "github-dark"
 html_show_copyright = False
+html_copy_source = False
+html_favicon = "docs/_static/icon.svg"
 html_static_path = ["docs/_static"]
 html_css_files = ["book.css"]
 copybutton_exclude = ".linenos, .gp, .go"

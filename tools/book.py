@@ -11,6 +11,7 @@ from sphinx.application import Sphinx
 from sphinx.util import logging
 
 from tools import records
+from tools.api import dotted
 
 VARIABLE = re.compile(r"\{\{ *([a-z_]{2,}) *\}\}")
 logger = logging.getLogger(__name__)
@@ -53,11 +54,14 @@ def read_page(text: str) -> Any:
 
 
 def label_exports(app: Sphinx, doctree: nodes.document) -> None:
-    """Show an export cell as the Python it is, under the name of its module."""
+    """Show an export cell as the Python it is, under a link to its module's reference."""
     for block in list(doctree.findall(nodes.literal_block)):
         magic, _, code = block.astext().partition("\n")
         if magic.startswith("%%export ") and "cell_input" in block.parent["classes"]:
-            label = nodes.paragraph(text=magic.split()[1], classes=["exported-to"])
+            name = magic.split()[1]
+            target = {"refdomain": "py", "reftype": "mod", "reftarget": dotted(name)}
+            link = addnodes.pending_xref("", nodes.inline(text=name), **target)
+            label = nodes.paragraph("", "", link, classes=["exported-to"])
             block.replace_self([label, nodes.literal_block(code, code, language="python")])
 
 

@@ -122,7 +122,8 @@ def recorded(tmp_path_factory):
     for name in ("conf.py", "conftest.py", "pyproject.toml", "ascend_ref/versions.toml"):
         shutil.copy(ROOT / name, root / name)
     (root / "ascend_ref/__init__.py").touch()
-    (root / "index.md").write_text("# Book\n\n```{toctree}\n:glob:\n\nnotebooks/part/*\n```\n")
+    contents = "# Book\n\n```{toctree}\n:glob:\n\nnotebooks/part/*\ndocs/api/*\n```\n"
+    (root / "index.md").write_text(contents)
     (root / NAME).write_text(CHAPTER, encoding="utf-8-sig", newline="\r\n")
     succeed(root, "tools.literate", "export")
     succeed(root, *NBVAL, "--record")
@@ -177,9 +178,37 @@ def test_the_book_builds_without_torch(root):
     assert f"pip install torch-npu=={PINNED.pta_version}" in re.sub("<.*?>", "", page)
     assert all(shown in page for shown in ("42.5", "TypeError", "<img", 'class="math'))
     assert not any(hidden in page for hidden in ("%%export", "load_ext", "{{"))
+    assert "docs/api/ascend_ref.html#module-ascend_ref.half" in page
+    scripts = re.findall(r'<script[^>]* src="([^"?]+)', page)
+    assert any("mathjax" in script for script in scripts)
+    assert all((root / "_build/html/notebooks/part" / script).is_file() for script in scripts)
     (download,) = root.glob("_build/html/_downloads/*/01_half.ipynb")
     assert download.parent.name in page
     assert any(cell.get("outputs") for cell in json.loads(download.read_text())["cells"])
+
+
+def test_the_reference_links_each_type_to_its_own_class(root):
+    sources = {
+        "ours": 'class Path:\n    """Not pathlib\'s."""\n    steps: int  # how long it is',
+        "walk": "from ascend_ref.ours import Path\ndef walk(path: Path, *, fast=True) -> int: ...",
+        "files": "from pathlib import Path\ndef size(path: Path) -> int: ...\ndef _hidden(): ...",
+    }
+    for name, source in sources.items():
+        (root / f"ascend_ref/{name}.py").write_text(f"{source}\nraise SystemExit('imported')\n")
+    succeed(root, *SPHINX)
+    page = (root / "_build/html/docs/api/ascend_ref.html").read_text()
+    signatures = dict(re.findall(r'<dt [^>]*id="ascend_ref\.([\w.]+)">(.*?)</dt>', page, re.S))
+    assert set(signatures) == {
+        "files.size",
+        "half.half",
+        "ours.Path",
+        "ours.Path.steps",
+        "walk.walk",
+    }
+    assert 'href="#ascend_ref.ours.Path"' in signatures["walk.walk"]
+    assert 'href="#ascend_ref.ours.Path"' not in signatures["files.size"]
+    assert "walk(path: Path, *, fast=True)" in re.sub("<.*?>", "", signatures["walk.walk"])
+    assert "how long it is" in page and "notebooks/part/01_half.html" in page
 
 
 def test_an_unknown_substitution_fails_the_book_wherever_it_stands(root):

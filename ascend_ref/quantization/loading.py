@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 89eeaed5dbc1.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 72732b2b0099.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator
@@ -18,6 +18,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.transformers_utils import repo_utils
 
+import ascend_ref.layers.experts  # noqa: F401
 from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.quantization.at_load import AtLoad, AtLoadW4A16, AtLoadW8A8, quantize_head
 from ascend_ref.quantization.base import Format, unsupported

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/07_selfcheck.md; last synced as 3b69ff988480.
+# Exported from notebooks/devices/07_selfcheck.md; last synced as 779dba9f5f96.
 """The calls that selfcheck makes: first those that Huawei's pages leave in doubt, then the rest."""
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_ref import ops
+from ascend_ref.ops import experts
 from ascend_ref.selfcheck.comparison import Program, Side
 
 BLOCK, HIDDEN, WIDE, VOCABULARY = 128, 576, 1536, 49152  # SmolLM2-135M's sizes
@@ -160,6 +161,50 @@ def weight_only_product(side: Side, bits: int, group: int) -> Any:
     return [product(side.normal(rows, HIDDEN), weight, scale, offset) for rows in (1, 33)]
 
 
+def gating(side: Side, grouped: bool) -> Any:
+    ranks = torch.rand(33, 64, generator=side.generator).argsort(1)
+    options: dict[str, Any] = {}
+    if grouped:
+        options = {"group_count": 8, "k_group": 3, "group_select_mode": 1, "norm_type": 1}
+        options["bias"] = side.between(0, 0.2, 64, dtype=torch.float32)
+    x = side.tensor(ranks / 16 - 2, torch.float32 if grouped else None)
+    weights, ids, _ = side(experts.npu_moe_gating_top_k, x, 6, **options)
+    ids, order = ids.cpu().sort(1)
+    return ids, *(w.cpu().gather(1, order) for w in (weights, side(experts.normalize, weights)))
+
+
+def routing(side: Side) -> Any:
+    x, ids = side.normal(33, HIDDEN), side.between(0, 16, 33, 4, dtype=torch.int32)
+    options = {"expert_num": 17, "active_expert_range": [0, 17], "expert_tokens_num_flag": True}
+    rows, index, totals, _ = side(experts.npu_moe_init_routing_v2, x, ids, **options)
+    owners = torch.searchsorted(totals.cpu(), index.cpu().long(), right=True)
+    weights = side.between(0, 1, 33, 4)
+    return totals, owners, side(experts.npu_moe_token_unpermute, rows, index, weights)
+
+
+def grouped_product(side: Side, scheme: str, rows: int = 40) -> Any:
+    x, weight = side.normal(rows, HIDDEN), side.normal(4, 192, HIDDEN).mT
+    options: dict[str, Any] = {"group_list": side.tensor([7, 7, 8, 40], torch.int64)}
+    if scheme != "float":
+        weight = side.between(-128, 128, 4, HIDDEN, 192, dtype=torch.int8)
+    if scheme == "W8A8":
+        x = side.between(-128, 128, rows, HIDDEN, dtype=torch.int8)
+        dtype = torch.float32 if side.dtype == torch.float16 else None
+        options["scale"] = [side.between(1e-5, 2e-5, 4, 192, dtype=dtype)]
+        options["per_token_scale"] = [side.between(0.5, 2, rows, dtype=torch.float32)]
+        options["output_dtype"] = side.dtype
+    elif scheme != "float":
+        shape = (4, HIDDEN // 64, 192) if scheme == "int4" else (4, 192)
+        options["antiquant_scale"] = [side.between(0.01, 0.02, *shape)]
+        options["antiquant_offset"] = [side.between(-3, 3, *shape)]
+    if scheme == "int4":
+        values = side.between(-8, 8, 4 * HIDDEN, 192, dtype=torch.int32)
+        weight = side(ops.npu_convert_weight_to_int4pack, values).view(4, HIDDEN, -1)
+    weight = side(experts.pack_experts, weight, scheme == "W8A8")
+    (y,) = side(experts.npu_grouped_matmul, [x], [weight], split_item=2, group_type=0, **options)
+    return y[:40]
+
+
 DOUBTS: dict[str, Program] = {
     "attention: head size 64 with GQA, decode": partial(attention, heads=(9, 3, 64)),
     "attention: head size 64 with GQA, prefill": partial(
@@ -176,6 +221,7 @@ DOUBTS: dict[str, Program] = {
         attention, queries=(1, 1, 2), lengths=(300, 128, 2), window=32
     ),
     "int4 product: a partial last group": partial(weight_only_product, bits=4, group=128),
+    "experts: rows past the last group": partial(grouped_product, scheme="float", rows=50),
 }
 
 ORDINARY: dict[str, Program] = {
@@ -204,4 +250,11 @@ ORDINARY: dict[str, Program] = {
     "W8A16 product": partial(weight_only_product, bits=8, group=0),
     "int8 embedding": columns,
     "int4 product": partial(weight_only_product, bits=4, group=64),
+    "experts: softmax gating": partial(gating, grouped=False),
+    "experts: grouped sigmoid gating": partial(gating, grouped=True),
+    "experts: sort and combine": routing,
+    **{
+        f"experts: {scheme} product": partial(grouped_product, scheme=scheme)
+        for scheme in ("float", "W8A8", "W8A16", "int4")
+    },
 }

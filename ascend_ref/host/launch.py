@@ -1,8 +1,9 @@
-# Exported from notebooks/operators/06_launches.md; last synced as e4c8d83f12ee.
+# Exported from notebooks/operators/06_launches.md; last synced as ce2fca23ccfb.
 """Running kernels: a launch is a record of integers, and a team of threads works through a list."""
 
 import ctypes
 import functools
+import os
 import platform
 import threading
 from collections.abc import Callable
@@ -164,6 +165,11 @@ def launch(kernel: Kernel, tasks: int, *arguments: Tensor | float | None) -> Non
         runner()(record, 1)
     else:
         RECORDING.graph.add_launch(record, arguments)
+
+
+def invariant() -> bool:
+    """Whether to give up any faster route that makes a row's bits depend on the other rows."""
+    return bool(int(os.environ.get("VLLM_BATCH_INVARIANT", "0")))
 
 
 def ceil_div(count: int, size: int) -> int:

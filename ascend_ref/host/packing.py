@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/08_packing.md; last synced as a8500fe68677.
+# Exported from notebooks/operators/08_packing.md; last synced as 0442d524c262.
 """Weights laid out in panels: the host's counterpart of the card's NZ format."""
 
 import math
@@ -12,7 +12,16 @@ from ascend_ref.host.compiler import Kernel
 from ascend_ref.host.launch import ceil_div, launch, rows_of, share
 from ascend_ref.host.pages import WEIGHTS
 from ascend_ref.host.simd import Pointer, move
-from ascend_ref.host.tiles import BFLOAT16, FLOAT16, FLOAT32, PANEL, W4A16, W8A8, Layout
+from ascend_ref.host.tiles import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    PANEL,
+    W4A16,
+    W8A8,
+    Layout,
+    nibble_shift,
+)
 
 LAYOUTS = {layout.stored: layout for layout in (FLOAT32, FLOAT16, BFLOAT16, W8A8)}
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # for copying bits of any type
@@ -42,7 +51,7 @@ def pack_nibbles(
             column, word = panel * PANEL + lane, 0
             for part in range(min(8, length - 8 * step) if column < columns else 0):
                 theirs = source[column // 8 * column_stride + (8 * step + part) * k_stride]
-                word |= (theirs >> column % 8 * 4 & 15) << 4 * part
+                word |= (theirs >> column % 8 * 4 & 15) << nibble_shift(part)
             out[(panel * steps + step) * PANEL + lane] = word ^ 0x88888888  # stored plus 8
 
 
@@ -105,7 +114,8 @@ class PackedWeight(Tensor):
         matrix = lanes.contiguous().view(len(lanes) * PANEL, -1).view(self.dtype)[:columns]
         if self.packing is W4A16:
             shifts = torch.arange(0, 32, 4, dtype=torch.int32)
-            nibbles = (matrix.unsqueeze(2) >> shifts & 15 ^ 8).flatten(1)[:, :length]
+            ours = shifts.view(2, 4).T.flatten()
+            nibbles = (matrix.unsqueeze(2) >> ours & 15 ^ 8).flatten(1)[:, :length]
             return (nibbles.T.reshape(length, -1, 8) << shifts).sum(2, dtype=torch.int32)
         matrix = matrix[:, :length] if self.is_floating_point() else matrix[:, :length].T
         return matrix.clone(memory_format=torch.contiguous_format)

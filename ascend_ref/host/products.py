@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/09_products.md; last synced as 2e199647e955.
+# Exported from notebooks/operators/09_products.md; last synced as e3e0cc2542f4.
 """Matrix products: stage the rows, walk the panels tile by tile, scale and store the sums."""
 
 import functools
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ascend_ref.host.compiler import Kernel
 from ascend_ref.host.cpu import CPU
-from ascend_ref.host.launch import RECORDING, ceil_div, launch, rows_of, share
+from ascend_ref.host.launch import RECORDING, ceil_div, invariant, launch, rows_of, share
 from ascend_ref.host.packing import LAYOUTS, PackedWeight, extent, panels_of
 from ascend_ref.host.simd import (
     STRIP,
@@ -27,7 +27,18 @@ from ascend_ref.host.simd import (
     store,
     view,
 )
-from ascend_ref.host.tiles import BFLOAT16, FACTORS, FLOAT32, PANEL, ROWS, W4A16, Layout, multiplier
+from ascend_ref.host.tiles import (
+    BFLOAT16,
+    FACTORS,
+    FLOAT32,
+    PAIRED,
+    PANEL,
+    ROWS,
+    W4A16,
+    Layout,
+    multiplier,
+    nibble_shift,
+)
 from ascend_ref.host.vectors import floats, fma, splat, total
 
 TILE = ROWS * PANEL
@@ -106,7 +117,8 @@ def restorer(layout: Layout) -> Function:
                 zero = zero + load(offset + at, PANEL, left)
             for step in range(first, min(first + group, steps)):
                 for part in range(parts):
-                    levels = fma(expand(packed + step * PANEL, part), 1 / (1 << part % 7 * 4), zero)
+                    factor = 1 / (1 << nibble_shift(part % 7))
+                    levels = fma(expand(packed + step * PANEL, part), factor, zero)
                     store(out + (step * parts + part) * PANEL, levels * unit)
 
     return restore
@@ -183,6 +195,29 @@ def divide(rows: int, panels: int, row_bytes: int, panel_bytes: int) -> tuple[in
     return ceil_div(rows, height) * across, height, width, across
 
 
+def reading(layout: Layout, x: Tensor) -> Layout:
+    """The quickest way to read panels of this layout, for this x."""
+    paired = x.dtype == BFLOAT16.staged == torch.bfloat16 and x.shape[-1] % 2 == 0
+    return PAIRED.get(layout, layout) if paired else layout
+
+
+def stage(
+    x: Tensor, rows: int, layout: Layout, group: int, offsets: bool
+) -> tuple[Tensor, int, Tensor | None]:
+    """The rows as the tile reads them, the bytes from each to the next, and each group's sum."""
+    length, itemsize, totals = x.shape[-1], layout.staged.itemsize, None
+    if offsets or layout.excess:
+        totals = x.new_empty((rows, ceil_div(length, group)), dtype=torch.float32)
+    elif x.dtype == layout.staged and not length % layout.reach:  # noqa: SIM102
+        if rows == 1 or length * itemsize % 4096:
+            return x, length * itemsize, None
+    row_bytes = ceil_div(ceil_div(length, STRIP) * STRIP * itemsize, 128) * 128 + 64
+    staged = x.new_empty((rows, row_bytes // itemsize), dtype=layout.staged)
+    staging = staged, staged.shape[1], group, totals, FACTORS if layout is W4A16 else None
+    launch(stage_rows, *share(rows, length), length, x, *staging)
+    return staged, row_bytes, totals
+
+
 def product(
     x: Tensor,
     weight: Tensor,
@@ -201,24 +236,19 @@ def product(
     Scale and offset are `[groups, N]`, with a row for each `group` values of K.
     """
     (columns, length), panels = extent(weight), panels_of(weight, layout)
-    rows, (count, steps, _, depth) = x.numel() // length, panels.shape
+    rows, count = x.numel() // length, panels.shape[0]
     out = x.new_empty((*x.shape[:-1], columns), dtype=dtype)
     if not rows:
         return out
 
-    group, inner = group or length, layout
+    layout = reading(layout, x)
+    group, inner, steps = group or length, layout, ceil_div(length, layout.reach)
     early: tuple[Any, ...] = 0, None, None
-    if layout is W4A16 and rows > ROWS and steps * layout.reach * PANEL <= RESTORED:
+    if layout is W4A16 and rows > ROWS and steps * 8 * PANEL <= RESTORED and not invariant():
         early = ceil_div(group, layout.reach), scale, offset
         inner, group, scale, offset = FLOAT32, steps * layout.reach, None, None
-    itemsize = inner.staged.itemsize
-    row_bytes = ceil_div(ceil_div(length, STRIP) * STRIP * itemsize, 128) * 128 + 64
-    staged, totals = x.new_empty((rows, row_bytes // itemsize), dtype=inner.staged), None
-    if offset is not None or inner.excess:
-        totals = x.new_empty((rows, ceil_div(length, group)), dtype=torch.float32)
-    staging = staged, staged.shape[1], group, totals, FACTORS if inner is W4A16 else None
-    launch(stage_rows, *share(rows, length), length, x, *staging)
-    tasks = divide(rows, count, row_bytes, steps * PANEL * depth * weight.itemsize)
+    staged, row_bytes, totals = stage(x, rows, inner, group, offset is not None)
+    tasks = divide(rows, count, row_bytes, panels.nbytes // count)
     operands = rows, columns, steps, staged, row_bytes // 4, panels, out, bias
     scaling = ceil_div(group, inner.reach), totals, scale, offset, whole_bias, row_scale
     launch(product_kernel(layout, inner), *tasks, *operands, *scaling, *early)
@@ -253,11 +283,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x, bias = x.contiguous(), None if bias is None else bias.contiguous()
     (columns, length), layout = weight.shape, LAYOUTS[x.dtype]
     rows = x.numel() // length
-    if rows <= 4 and not isinstance(weight, PackedWeight) and weight.stride(1) == 1:
+    few = rows <= 4 and not isinstance(weight, PackedWeight) and weight.stride(1) == 1
+    many = rows >= 512 and CPU.matrix_unit and layout is BFLOAT16 and RECORDING.graph is None
+    if few and not invariant():
         out, tasks = x.new_empty((*x.shape[:-1], columns)), share(columns, length // 4)
         launch(dot_rows, *tasks, rows, length, x, weight, weight.stride(0), bias, out)
         return out
-    if CPU.matrix_unit and layout is BFLOAT16 and rows >= 512 and RECORDING.graph is None:
+    if many and not invariant():
         plain = weight.unpack() if isinstance(weight, PackedWeight) else weight
         return torch.nn.functional.linear(x, plain, bias)  # oneDNN drives Intel's AMX
     return product(x, weight, layout, x.dtype, bias)

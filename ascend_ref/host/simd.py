@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/04_pointers.md; last synced as 40cb0ba7b9c7.
+# Exported from notebooks/operators/04_pointers.md; last synced as be34b6e6277c.
 """The vocabulary that kernels are written in: typed pointers and vectors, for numba.
 
 A vector may have any number of lanes; LLVM spreads it over the registers of the CPU at hand.
@@ -13,6 +13,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_jitable, register_model
+
+from ascend_ref.host.cpu import CPU
 
 # These exist only inside compiled code, where numba infers and checks their exact types.
 Pointer: TypeAlias = Any
@@ -118,6 +120,13 @@ def primitive(result: Function, overloads: Any = None, on: Any = None) -> Callab
     return define
 
 
+class BrainFloat(ir.Type):  # type: ignore[misc]
+    """LLVM's bfloat, which llvmlite has no name for."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 def nothing(*_: Any) -> Any:
     return types.none
 
@@ -139,6 +148,8 @@ def narrow(site: Site, vector: Any, element: str) -> Any:
     """The way back. Floats round to the nearest, ties to even, as torch's do."""
     builder, lanes = site.builder, vector.type.count
     words, held = ir.VectorType(I32, lanes), ir.VectorType(ELEMENTS[element], lanes)
+    if element == "bfloat16" and CPU.bf16_dot and lanes > 1:
+        return builder.bitcast(builder.fptrunc(vector, ir.VectorType(BrainFloat(), lanes)), held)
     if element == "bfloat16":
         bits = builder.bitcast(vector, words)
         odd = builder.and_(builder.lshr(bits, words(16)), words(1))
@@ -235,6 +246,22 @@ def store(site: Site, pointer: Any, vector: Any, count: Any = None) -> None:
         with part:
             builder.store(held, site.typed(spare := site.reserve(held.type), held.type), align=1)
             move(site, pointer, spare, count or lanes)
+
+
+def unrolled(count: int, body: Function) -> Function:
+    """A word that calls the inline `body(index, *arguments)` for each index, with no loop."""
+
+    @primitive(nothing)
+    def repeat(site: Site, *values: Any) -> None:
+        typing = site.context.typing_context
+        callee = typing.resolve_value_type(body)
+        signature = callee.get_call_type(
+            typing, (types.int64, *map(types.unliteral, site.types)), {}
+        )
+        for index in range(count):
+            site.context.get_function(callee, signature)(site.builder, (I64(index), *values))
+
+    return repeat
 
 
 @primitive(nothing)

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/08_packing.md; last synced as 6b72b4e41822.
+# Exported from notebooks/operators/08_packing.md; last synced as 3b9e129b12d5.
 """The inner loop of every matrix product: a few rows times one panel, summed in registers."""
 
 import functools
@@ -20,6 +20,7 @@ from ascend_ref.host.simd import (
     routine,
     stack,
     store,
+    unrolled,
     view,
 )
 from ascend_ref.host.vectors import bits, dot_bf16, dot_int8, floats, fma, int16_pairs, splat
@@ -84,13 +85,33 @@ def int8_pairs(step: Pointer, part: int) -> Vector:
 
 
 @inline
+def nibble_shift(k: int) -> int:
+    """Where a word keeps its kth nibble: the even ones in its low half, the odd in its high."""
+    return k // 2 * 4 + k % 2 * 16
+
+
+@inline
 def int4_nibble(step: Pointer, part: int) -> Vector:
     """A nibble masked where it lies is too large by a power of 16, which `FACTORS` takes off x."""
     words = as_words(step, 0)
-    return floats(words & 15 << 4 * part if part < 7 else words >> 28 & 15)
+    return floats(words & 15 << nibble_shift(part) if part < 7 else words >> 28 & 15)
 
 
-FACTORS = torch.from_numpy(np.array([16.0 ** -(k % 8 % 7) for k in range(STRIP)], np.float32))
+@inline
+def int8_as_bf16(step: Pointer, part: int) -> Vector:
+    even, odd = bits(as_floats(step, 0)), bits(as_floats(step + PANEL, 0))
+    return odd | even >> 16 & 0xFFFF
+
+
+@inline
+def int4_as_bf16(step: Pointer, part: int) -> Vector:
+    words = as_words(step, 0)
+    return (words >> 4 * part - 3 if part else words << 3) & 0x00780078 | 0x41804180
+
+
+FACTORS = torch.from_numpy(
+    np.array([2.0 ** -nibble_shift(k % 8 % 7) for k in range(STRIP)], np.float32)
+)
 FLOAT32 = Layout("float32", torch.float32, 1, 1, as_floats)
 FLOAT16 = Layout("float16", torch.float16, 1, 1, as_floats)
 BFLOAT16 = Layout("bfloat16", torch.bfloat16, 2, 2, bf16_half)
@@ -101,21 +122,49 @@ if CPU.int8_depth == 4:
     W8A8 = Layout("w8a8", torch.int8, 4, 1, as_words, dot_int8, torch.int8, CPU.int8_bias)
 W8A16 = Layout("w8a16", torch.int8, 1, 1, as_floats)
 W4A16 = Layout("w4a16", torch.int32, 1, 8, int4_nibble, excess=8)
+PAIRED = {  # other ways to read the same panels
+    W8A16: Layout("w8a16-pairs", torch.int8, 2, 1, int8_as_bf16, dot_bf16, torch.bfloat16),
+    W4A16: Layout("w4a16-pairs", torch.int32, 1, 4, int4_as_bf16, dot_bf16, torch.bfloat16, 24),
+}
+
+
+@inline
+def copy_cell(cell: int, target: Pointer, source: Pointer) -> None:
+    store(target + cell * PANEL, load(source + cell * PANEL, PANEL))
+
+
+@inline
+def fill_cell(cell: int, target: Pointer, value: float) -> None:
+    store(target + cell * PANEL, splat(value, PANEL))
+
+
+@functools.cache
+def row_adder(multiply_add: Function) -> Function:
+    @inline
+    def add_row(row: int, sums: Pointer, x: Pointer, row_stride: int, vector: Vector) -> None:
+        place = sums + row * PANEL
+        store(place, multiply_add(x[row * row_stride], vector, load(place, PANEL)))
+
+    return add_row
 
 
 def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
-    """A loop for exactly this many rows and panels, so that LLVM keeps every sum in a register."""
-    expand, multiply_add, parts, kind = (
-        layout.expand,
-        layout.multiply_add,
-        layout.parts,
-        layout.sums,
-    )
-    size, cells, zero = PANEL * layout.depth, rows * panels, 0.0 if kind == "float32" else 0
-    room, lines = cells * PANEL, layout.lines
+    """A loop for exactly this many rows and panels, so that every sum stays in a register."""
+    expand, parts, kind, lines = layout.expand, layout.parts, layout.sums, layout.lines
+    size, room, zero = PANEL * layout.depth, rows * panels * PANEL, 0.0 if kind == "float32" else 0
     width, unit = layout.stored.itemsize, "float32" if layout.staged == torch.float32 else "int32"
+    add_rows, crowded = unrolled(rows, row_adder(layout.multiply_add)), parts > 1 and rows > 4
+    copy, fill = unrolled(rows * panels, copy_cell), unrolled(rows * panels, fill_cell)
 
-    crowded = parts > 1 and rows > 4 and CPU.registers == 16
+    @inline
+    def add_part(
+        part: int, sums: Pointer, x: Pointer, row_stride: int, x_stride: int, weights: Pointer
+    ) -> None:
+        add_rows(sums, x + part * x_stride, row_stride, expand(weights, part))
+        if crowded:
+            forget()
+
+    add_step = unrolled(parts, add_part)
 
     @inline
     def run(
@@ -123,28 +172,16 @@ def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
         out: Pointer, resume: bool, ahead: Pointer, pace: int,
     ) -> None:  # fmt: skip
         sums, x = stack(room, kind), view(x, unit)
-        for cell in range(cells):
-            store(
-                sums + cell * PANEL,
-                load(out + cell * PANEL, PANEL) if resume else splat(zero, PANEL),
-            )
+        copy(sums, out) if resume else fill(sums, zero)
         for _ in range(steps):
-            for _line in range(lines):
+            for line in range(lines):
                 for panel in range(panels):
-                    prefetch(ahead + panel * gap * width)
-                ahead = ahead + pace
-            for part in range(parts):
-                for panel in range(panels):
-                    vector = expand(weights + panel * gap, part)
-                    for row in range(rows):
-                        place = sums + (row * panels + panel) * PANEL
-                        store(place, multiply_add(x[row * row_stride], vector, load(place, PANEL)))
-                x = x + x_stride
-                if crowded:
-                    forget()
-            weights = weights + size
-        for cell in range(cells):
-            store(out + cell * PANEL, load(sums + cell * PANEL, PANEL))
+                    prefetch(ahead + (panel * gap * width + line * pace))
+            add_step(sums, x, row_stride, x_stride, weights)
+            if panels > 1:
+                add_step(sums + rows * PANEL, x, row_stride, x_stride, weights + gap)
+            x, weights, ahead = x + parts * x_stride, weights + size, ahead + lines * pace
+        copy(out, sums)
 
     return run
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/15_expert_kernels.md; last synced as b3b86c9b8a9b.
+# Exported from notebooks/operators/15_expert_kernels.md; last synced as 96b89a1ad114.
 """The grouped product: the dense product's own machine code, called once for each busy expert."""
 
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ascend_ref.host.compiler import Kernel
-from ascend_ref.host.launch import call, ceil_div, launch, share
+from ascend_ref.host.launch import call, ceil_div, launch
 from ascend_ref.host.packing import LAYOUTS, PackedWeight, panels_of
 from ascend_ref.host.pages import WEIGHTS
-from ascend_ref.host.products import RESTORED, divide, product_kernel, stage_rows
+from ascend_ref.host.products import divide, product_kernel, reading, stage
 from ascend_ref.host.quantization import WEIGHT_ONLY
-from ascend_ref.host.simd import STRIP, Pointer, address, inline, stack
-from ascend_ref.host.tiles import FACTORS, FLOAT32, PANEL, ROWS, W4A16, W8A8, Layout
+from ascend_ref.host.simd import Pointer, address, inline, stack
+from ascend_ref.host.tiles import PANEL, W4A16, W8A8, Layout
 
 
 def layout_of(weight: Tensor, int8_inputs: bool) -> Layout:
@@ -78,17 +78,13 @@ def multiply_groups(
     out: Pointer, group: int, sums: Pointer, scale: Pointer, offset: Pointer, row_scale: Pointer,
 ) -> None:  # fmt: skip
     expert, start, own = busy_expert(totals, count, rows, task // across)
-    panels = (columns + PANEL - 1) // PANEL
-    width = ((panels + 1) // 2 if own == 1 else panels) + across - 1
-    scale_at, offset_at = (
-        at(scale, expert * groups * columns),
-        at(offset, expert * groups * columns),
-    )
+    panels, scales = (columns + PANEL - 1) // PANEL, expert * groups * columns
+    panels = (panels + 1) // 2 if own == 1 else panels  # a single row takes two at a time
     arguments = (
-        height, width // across, across, own, columns, steps, address(x) + start * stride * 4,
-        stride, at(weights, expert * size), at(out, start * columns), 0, group,
-        at(sums, start * groups), scale_at, offset_at, 0, at(row_scale, start),
-        (steps + groups - 1) // groups, scale_at, offset_at,
+        height, (panels + across - 1) // across, across, own, columns, steps,
+        address(x) + start * stride * 4, stride, at(weights, expert * size),
+        at(out, start * columns), 0, group, at(sums, start * groups), at(scale, scales),
+        at(offset, scales), 0, at(row_scale, start), 0, 0, 0,
     )  # fmt: skip
     row = stack(20, "int64")
     for position in range(20):
@@ -101,27 +97,19 @@ def grouped_product(
     x: Tensor, panels: Tensor, layout: Layout, totals: Tensor, out: Tensor, scale: Tensor | None,
     offset: Tensor | None, row_scale: Tensor | None,
 ) -> None:  # fmt: skip
-    (rows, length), (count, across, steps), columns = x.shape, panels.shape[:3], out.shape[1]
+    (rows, length), (count, across), columns = x.shape, panels.shape[:2], out.shape[1]
     groups = 1 if scale is None else scale.numel() // (count * columns)
-    early = layout is W4A16 and rows > ROWS * count and steps * layout.reach * PANEL <= RESTORED
-    inner, group = (FLOAT32, steps * layout.reach) if early else (layout, length // groups)
-    itemsize, sums = inner.staged.itemsize, None
-    row_bytes = ceil_div(ceil_div(length, STRIP) * STRIP * itemsize, 128) * 128 + 64
-    staged = x.new_empty((rows, row_bytes // itemsize), dtype=inner.staged)
-    if not early and (offset is not None or layout.excess):
-        sums = x.new_empty((rows, groups), dtype=torch.float32)
-    staging = staged, staged.shape[1], group, sums, FACTORS if inner is W4A16 else None
-    launch(stage_rows, *share(rows, length), length, x, *staging)
-
-    first, last = ((scale, offset), (None, None))[:: 1 if early else -1]
-    dense = *[0] * 6, staged, 0, panels, out, None, 0, sums, *last, None, row_scale, 0, *first
-    kinds = tuple(item.dtype if isinstance(item, Tensor) else type(item) for item in dense)
+    staged, row_bytes, sums = stage(x, rows, layout, length // groups, offset is not None)
+    dense = *[0] * 6, staged, 0, panels, out, None, 0, sums, scale, offset, None, row_scale
+    kinds = (a.dtype if isinstance(a, Tensor) else type(a) for a in (*dense, 0, None, None))
+    product = product_kernel(layout, layout)[tuple(kinds)].address
     size, height = panels.numel() // count, divide(rows, across, row_bytes, 1)[1]
     across = min(ceil_div(across, 2), ceil_div(size * panels.itemsize, 1 << 16), 16)
+    steps, group = ceil_div(length, layout.reach), ceil_div(length // groups, layout.reach)
     launch(
-        multiply_groups, min(count, rows) * across, product_kernel(layout, inner)[kinds].address,
-        totals, count, size, groups, height, across, rows, columns, steps, staged, row_bytes // 4,
-        panels, out, ceil_div(group, inner.reach), sums, scale, offset, row_scale,
+        multiply_groups, min(count, rows) * across, product, totals, count, size, groups, height,
+        across, rows, columns, steps, staged, row_bytes // 4, panels, out, group, sums, scale,
+        offset, row_scale,
     )  # fmt: skip
 
 
@@ -138,5 +126,5 @@ def npu_grouped_matmul(
     scale = given("scale" if layout is W8A8 else "antiquant_scale")
     scaling = scale, given("antiquant_offset"), given("per_token_scale")
     panels = stacked_panels(weight[0], layout)
-    grouped_product(rows, panels, layout, group_list.contiguous(), out, *scaling)
+    grouped_product(rows, panels, reading(layout, rows), group_list.contiguous(), out, *scaling)
     return [out]

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as c4ae371d3913.
+# Exported from notebooks/devices/01_devices.md; last synced as 7a05db668104.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
@@ -46,7 +46,8 @@ class NpuDevice(Device):
         return lambda: event.synchronize()
 
     def pack(self, weight: torch.Tensor, *, also_table: bool) -> torch.Tensor:
-        return weight if also_table else ops.npu_format_cast(weight, ops.NZ)
+        plain = also_table or weight.dtype == torch.float32  # no graph holds a float32 NZ product
+        return weight if plain else ops.npu_format_cast(weight, ops.NZ)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device="npu")

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as f74d630b4559.
+# Exported from notebooks/engine/03_options.md; last synced as 63bdcfb4fffc.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -28,7 +28,8 @@ def set_defaults(config: VllmConfig) -> None:
 
     graphs = config.compilation_config
     if is_runtime_default(graphs.cudagraph_mode) and config.optimization_level > 0:
-        graphs.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        pools = config.model_config and config.model_config.runner_type == "pooling"
+        graphs.cudagraph_mode = CUDAGraphMode.PIECEWISE if pools else CUDAGraphMode.FULL_DECODE_ONLY
     if is_runtime_default(graphs.mode):
         # vLLM drops a piecewise mode unless it believes that its compiler will do the splitting.
         piecewise = graphs.cudagraph_mode in (

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/06_batches.md; last synced as c262ff9f6d2f.
+# Exported from notebooks/engine/06_batches.md; last synced as 752abdbf6196.
 """What the worker remembers of each request. The scheduler sends only changes."""
 
 import random
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
@@ -22,8 +24,10 @@ class Request:
     lora: LoRARequest | None
     prompt_length: int
     tokens: "array[int]"  # the prompt, then the output. The last may be `in_flight`
-    blocks: "array[int]"
+    blocks: list["array[int]"]  # a table for each group of layers. Most models have one
     computed: int  # how many tokens are in the KV cache, or on their way there
+    pooling: PoolingParams | None = None
+    media: list[MultiModalFeatureSpec] = field(default_factory=list)
     drafts: list[int] = field(default_factory=list)  # guesses at the tokens to come
     prompt_logprobs: list[LogprobsTensors] = field(default_factory=list)  # one for each chunk
 
@@ -61,14 +65,19 @@ class Row(NamedTuple):
 class Requests(dict[str, Request]):
     def __init__(self, seed: int) -> None:
         self.seeds = random.Random(seed)
+        self.splits = [1]  # for each group, how many of our blocks make one of the scheduler's
+
+    def grant(self, request: Request, blocks: tuple[list[int], ...]) -> None:
+        for table, ids, split in zip(request.blocks, blocks, self.splits, strict=True):
+            table.extend(block * split + part for block in ids for part in range(split))
 
     def follow(self, schedule: SchedulerOutput) -> None:
         """Apply the scheduler's changes. A preempted request comes back as a new one."""
         for request_id in schedule.finished_req_ids.union(schedule.preempted_req_ids or ()):
             self.pop(request_id, None)
         for new in schedule.scheduled_new_reqs:
-            params = new.sampling_params
-            assert params is not None and new.prompt_token_ids is not None
+            params = new.sampling_params or SamplingParams()
+            assert new.prompt_token_ids is not None
             self[new.req_id] = Request(
                 id=new.req_id,
                 params=params,
@@ -76,13 +85,16 @@ class Requests(dict[str, Request]):
                 lora=new.lora_request,
                 prompt_length=len(new.prompt_token_ids),
                 tokens=array("i", new.prefill_token_ids),
-                blocks=array("i", new.block_ids[0]),
+                blocks=[array("i") for _ in new.block_ids],
                 computed=new.num_computed_tokens,
+                pooling=new.pooling_params,
+                media=list(new.mm_features),
             )
+            self.grant(self[new.req_id], new.block_ids)
         known = schedule.scheduled_cached_reqs
         for request_id, blocks in zip(known.req_ids, known.new_block_ids, strict=True):
             if blocks:
-                self[request_id].blocks.extend(blocks[0])
+                self.grant(self[request_id], blocks)
 
     def take_shares(self, schedule: SchedulerOutput) -> list[Share]:
         """Advance each scheduled request. Its drafts join its tokens until they are judged."""

@@ -60,22 +60,26 @@ def tokenizer() -> Any:
     )
 
 
-def tiny_model(family: str = "llama", seed: int = 0, **changes: Any) -> str:
+def tiny_model(family: str = "llama", seed: int = 0, head: str = "ForCausalLM", **changes: Any) -> str:
     """The folder of a checkpoint, made once for each process. `family` is its `model_type`."""
-    return save_model(family, seed, json.dumps(SHAPE | changes, sort_keys=True))
+    return save_model(family, seed, head, json.dumps(SHAPE | changes, sort_keys=True))
 
 
-@cache
-def save_model(family: str, seed: int, shape: str) -> str:
-    config = transformers.AutoConfig.for_model(family, **json.loads(shape))
+def randomize(kind: Any, config: Any, seed: int = 0) -> Any:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = kind.from_config(config)
         for weight in model.parameters():
             if weight.dim() == 1:  # norms start at one and biases at zero, which hides mistakes
                 weight += 0.2 * torch.randn_like(weight)
+    return model.to(torch.bfloat16)
+
+
+@cache
+def save_model(family: str, seed: int, head: str, shape: str) -> str:
+    config = transformers.AutoConfig.for_model(family, **json.loads(shape))
     folder = tempfile.mkdtemp(prefix=family, dir=scratch())
-    model.to(torch.bfloat16).save_pretrained(folder)
+    randomize(getattr(transformers, f"AutoModel{head}"), config, seed).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 
@@ -86,6 +90,10 @@ def random_prompt(length: int, seed: int = 0) -> list[int]:
     return (len(SPECIAL) + torch.randint(PRINTABLE, (length,), generator=generator)).tolist()
 
 
+def finest(on_a_card: str = "float16") -> str:
+    return "float32" if torch.float32 in current_device().dtypes else on_a_card
+
+
 ENGINES: dict[str, LLM] = {}
 
 
@@ -94,8 +102,7 @@ def engine(model: str | None = None, **options: Any) -> LLM:
 
     It is never shut down: that would destroy the process groups of the others in this process.
     """
-    exact = "float32" if torch.float32 in current_device().dtypes else "float16"
-    options = {"model": model or tiny_model(), "dtype": exact, **ENGINE, **options}
+    options = {"model": model or tiny_model(), "dtype": finest(), **ENGINE, **options}
     key = repr(sorted(options.items()))
     if key not in ENGINES:
         ENGINES[key] = LLM(**options)

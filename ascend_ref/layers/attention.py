@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/05_attention.md; last synced as 940f4efc8081.
+# Exported from notebooks/engine/05_attention.md; last synced as d93dbe414697.
 """Paged attention: write this step's keys and values, then attend over the cache in place."""
 
 from collections.abc import Callable
@@ -19,17 +19,19 @@ from ascend_ref import ops
 
 HEAD_SIZES = (64, 128, 192)
 CAUSAL, BAND = 3, 4  # the operator's sparse modes
+Attend = Callable[..., object]  # calls the operator, or records the call in a graph
+EAGER: Attend = ops.npu_fused_infer_attention_score_out
 
 
 @dataclass
 class Paging:
-    """Where the tokens of one forward pass live. Every layer gets the same one."""
+    """Where the tokens of one forward pass live. The layers of a group get the same one."""
 
     slots: Tensor  # int32 [tokens]: block * block_size + offset
     block_table: Tensor  # int32 [requests, blocks]
     query_ends: list[int]  # a running total of this step's tokens
     kv_lengths: list[int]  # each request's length, this step included
-    attend: Callable[..., object] = ops.npu_fused_infer_attention_score_out
+    attend: Attend = EAGER
 
 
 @cache
@@ -40,6 +42,7 @@ def causal_mask(device: torch.device) -> Tensor:
 
 class PagedAttention(AttentionImpl[Any]):
     cache_dtype: torch.dtype | None = None  # if it is not the model's
+    paged = True
 
     def __init__(
         self,
@@ -56,10 +59,10 @@ class PagedAttention(AttentionImpl[Any]):
         **extras: object,
     ) -> None:
         refused = {
-            f"head size {head_size} (a card takes {HEAD_SIZES})": head_size not in HEAD_SIZES,
+            f"head size {head_size} (a card takes {HEAD_SIZES})": not self.takes(head_size),
             "ALiBi": alibi_slopes is not None,
             "attention soft-capping": bool(logits_soft_cap),
-            f"{attn_type} attention": attn_type != AttentionType.DECODER,
+            f"{attn_type} attention": self.paged and attn_type != AttentionType.DECODER,
             "a KV cache shared between layers": kv_sharing_target_layer_name is not None,
             **{name: value is not None for name, value in extras.items()},
         }
@@ -69,8 +72,13 @@ class PagedAttention(AttentionImpl[Any]):
         self.num_kv_heads = num_kv_heads or num_heads
         self.window, self.kv_cache_dtype = sliding_window, kv_cache_dtype
 
+    def takes(self, head_size: int) -> bool:
+        return head_size in HEAD_SIZES
+
+    def cache_shape(self, blocks: int, block_size: int) -> tuple[int, ...]:
+        return 2, blocks, block_size, self.num_kv_heads, self.head_size
+
     def bind(self, cache: Tensor) -> None:
-        """Take this layer's cache, [2, blocks, block_size, kv_heads, head_size]."""
         self.keys, self.values = cache
         self.read = tuple(cache.flatten(3))  # attention wants the heads side by side
         self.no_lse = cache.new_empty(1)

@@ -1,6 +1,7 @@
-# Exported from notebooks/engine/04_layers.md; last synced as 99ba7324fe9e.
+# Exported from notebooks/engine/04_layers.md; last synced as 0c23dfe7a199.
 """Norms, rotary embedding and SwiGLU as one operator each. Importing this registers them."""
 
+import torch
 from torch import Tensor
 from vllm import ir
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -9,7 +10,7 @@ from ascend_ref import ops
 
 
 def plain_norm(x: Tensor, weight: Tensor | None, variance_size: int | None) -> bool:
-    return weight is not None and weight.dtype == x.dtype and variance_size is None
+    return weight is not None and weight.dtype in (x.dtype, torch.float32) and variance_size is None
 
 
 @ir.ops.rms_norm.register_impl(
@@ -39,6 +40,8 @@ def add_rms_norm(
     variance_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     assert weight is not None
+    if weight.dtype != x.dtype:  # Gemma's are float32, which only the plain norm takes
+        return ops.npu_rms_norm(total := x + x_residual, weight, epsilon)[0], total
     normed, _, total = ops.npu_add_rms_norm(x, x_residual, weight, epsilon)
     return normed, total
 

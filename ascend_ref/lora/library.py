@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as e7f07f62b971.
+# Exported from notebooks/features/02_lora_serving.md; last synced as 7b2afd75b6ae.
 """The adapters that a worker has read, and which of them each request is using."""
 
 from dataclasses import fields
@@ -80,6 +80,6 @@ class Library:
         return AdapterNews(
             **{field.name: getattr(output, field.name) for field in fields(ModelRunnerOutput)},
             refused={request.id: self.refused[request.id].reason for request in refused},
-            spoiled_blocks={block for request in refused for block in request.blocks},
+            spoiled_blocks={b for request in refused for table in request.blocks for b in table},
             cache_is_stale=stale,
         )

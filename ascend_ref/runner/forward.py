@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/02_graphs.md; last synced as 25b652c69121.
+# Exported from notebooks/devices/02_graphs.md; last synced as fe43759c44f9.
 """Run one model over a batch: from a graph if one fits, and eagerly otherwise."""
 
 from array import array
@@ -13,7 +13,7 @@ from vllm.forward_context import set_forward_context
 
 from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Staged, Transfer
-from ascend_ref.layers.attention import PagedAttention, Paging
+from ascend_ref.layers.attention import EAGER, Attend, PagedAttention, Paging
 from ascend_ref.lora.bank import bank_widths
 from ascend_ref.runner.batch import Batch, Span, lay_out, padding
 from ascend_ref.runner.graphs import GraphPlan, Recording
@@ -51,9 +51,20 @@ class Forward:
         self.by_token = any(layer.cache_dtype == torch.int8 for layer in layers)
         self.most_entries = max([requests + self.block_size, *self.plan.sizes * self.by_token])
         self.base = -(-requests // 8) * 8
-        tokens = max([config.scheduler_config.max_num_batched_tokens + 2, *self.plan.sizes])
-        words = self.base + 4 * tokens + self.most_entries * self.width
-        self.inputs = torch.zeros(words, dtype=torch.int32, device=device.type)
+        self.most_tokens = max(
+            [config.scheduler_config.max_num_batched_tokens + 2, *self.plan.sizes]
+        )
+        self.regroup([[]] if any(layer.paged for layer in layers) else [])
+
+    def regroup(self, groups: list[list[str]]) -> None:
+        """Name the layers that share each block table. A single group needs no names."""
+        self.groups = groups
+        paging = len(groups) * (self.most_tokens + self.most_entries * self.width)
+        words = self.base + 3 * self.most_tokens + paging
+        self.inputs = torch.zeros(words, dtype=torch.int32, device=self.device.type)
+        self.lay_out = partial(
+            lay_out, block_size=self.block_size, groups=len(groups), base=self.base
+        )
 
     def feed(self, sampled: Tensor) -> None:
         """Leave a step's samples where the next step's `in_flight` tokens will look for them."""
@@ -68,9 +79,7 @@ class Forward:
         if choice and recording:
             batch = self.pad(spans, choice[1] - tokens, choice[1])
         else:
-            spans = spans + padding(self.least_padding, self.least_padding)
-            width = min(self.width, max(len(span.blocks) for span in spans))
-            batch = lay_out(spans, self.block_size, base=self.base, width=width)
+            batch = self.lay_out(spans + padding(self.least_padding, self.least_padding))
         return Prepared(batch, transfer.stage(batch.words), recording)
 
     def pad(self, spans: list[Span], count: int, size: int) -> Batch:
@@ -83,24 +92,36 @@ class Forward:
             ]
         spans = spans + padding(count, max(self.least_padding, 1))
         entries = min(size, self.most_entries)
-        return lay_out(spans, self.block_size, base=self.base, width=self.width, entries=entries)
+        return self.lay_out(spans, width=self.width, entries=entries)
 
     def run(self, prepared: Prepared) -> Output:
         batch, words, recording = prepared
         self.inputs[self.base : self.base + len(batch.words)].copy_(words())
         if recording:
             return recording.replay(batch.query_ends, batch.kv_lengths)
-        return self.call(batch.size, self.paging(batch))
+        return self.call(batch)
 
-    def paging(self, batch: Batch) -> Paging:
-        slots = self.inputs[self.base + 3 * batch.size :][: batch.size]
-        table = self.inputs[self.base + 4 * batch.size : self.base + len(batch.words)]
-        return Paging(slots, table.view(-1, batch.width), batch.query_ends, batch.kv_lengths)
+    def paging(self, batch: Batch, attend: Attend) -> Paging | dict[str, Paging]:
+        """What attention is told: one thing for all layers, or one for each layer by name."""
+        size, width = batch.size, batch.width
+        words = self.inputs[self.base + 3 * size : self.base + len(batch.words)]
+        if not self.groups:
+            return Paging(words, words, batch.query_ends, batch.kv_lengths, attend)
+        pagings = [
+            Paging(
+                part[:size], part[size:].view(-1, width), batch.query_ends, batch.kv_lengths, attend
+            )
+            for part in words.chunk(len(self.groups))
+        ]
+        if len(pagings) == 1:
+            return pagings[0]
+        return {name: p for p, names in zip(pagings, self.groups, strict=True) for name in names}
 
-    def call(self, size: int, paging: Paging) -> Output:
+    def call(self, batch: Batch, attend: Attend = EAGER) -> Output:
+        size = batch.size
         sources, positions = self.inputs[self.base + size :][: 2 * size].view(2, size)
         ids = self.inputs.index_select(0, sources)
-        with set_forward_context(paging, self.config, num_tokens=size):
+        with set_forward_context(self.paging(batch, attend), self.config, num_tokens=size):
             return Output(ids, self.model(ids, positions))
 
     def dummy(self, tokens: int) -> list[Span]:
@@ -108,13 +129,13 @@ class Forward:
         most = min(self.block_size, self.config.model_config.max_model_len)
         lengths = [min(most, tokens - done) for done in range(0, tokens, most)]
         return [
-            Span(array("i", [0] * length), 0, array("i", [block]))
+            Span(array("i", [0] * length), 0, [array("i", [block])] * len(self.groups))
             for block, length in enumerate(lengths, 1)
         ]
 
-    def upload(self, batch: Batch) -> Paging:
+    def upload(self, batch: Batch) -> Batch:
         self.inputs[self.base : self.base + len(batch.words)].copy_(torch.from_numpy(batch.words))
-        return self.paging(batch)
+        return batch
 
     def capture(self, variant: Hashable = None) -> None:
         """Record every planned graph of the model as it now behaves, under the name `variant`."""
@@ -126,7 +147,6 @@ class Forward:
             for kind in self.plan.kinds:
                 self.recordings[(kind, size), variant] = Recording(
                     self.device,
-                    partial(self.call, size),
-                    self.upload(batch),
+                    partial(self.call, self.upload(batch)),
                     piecewise=kind == CUDAGraphMode.PIECEWISE,
                 )

@@ -1,9 +1,8 @@
-# Exported from notebooks/devices/02_graphs.md; last synced as a8758c9e3bb5.
+# Exported from notebooks/devices/02_graphs.md; last synced as 712ec0bcce84.
 """Record a forward pass once for each batch size, and choose the recording that fits a step."""
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 from ascend_ref import ops
 from ascend_ref.device.base import Device
-from ascend_ref.layers.attention import Paging
+from ascend_ref.layers.attention import Attend
 
 Result = TypeVar("Result")
 GRAPH_BUDGET = 1800  # each graph holds one of a card's 2,048 streams; HCCL needs some too
@@ -22,7 +21,7 @@ class Recording(Generic[Result]):
     """One graph for the whole pass, or one for each piece between attention calls."""
 
     def __init__(
-        self, device: Device, forward: Callable[[Paging], Result], paging: Paging, piecewise: bool
+        self, device: Device, forward: Callable[[Attend], Result], piecewise: bool
     ) -> None:
         self.device, self.graphs = device, [device.graph()]
         self.between: list[tuple[tuple[Tensor, ...], dict[str, Any]]] = []
@@ -30,7 +29,7 @@ class Recording(Generic[Result]):
         with device.capturing():
             self.graphs[0].begin()
             try:
-                self.result = forward(replace(paging, attend=attend))
+                self.result = forward(attend)
             finally:
                 self.graphs[-1].end()
 

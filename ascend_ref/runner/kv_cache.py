@@ -1,8 +1,10 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 22c6567b2542.
+# Exported from notebooks/engine/08_worker.md; last synced as a306359144d7.
 """How large the KV cache may be, and its memory."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import cast
 
 import torch
@@ -10,7 +12,6 @@ from vllm.config import VllmConfig
 
 from ascend_ref.device.base import Device
 from ascend_ref.layers.attention import PagedAttention
-from ascend_ref.runner.batch import lay_out
 from ascend_ref.runner.forward import Forward
 from ascend_ref.sampling.logprobs import PROMPT_ROWS
 
@@ -18,35 +19,43 @@ SAMPLER_COPIES = 6  # float32 tensors as large as the logits that sampling may h
 
 
 def allocate(
-    layers: Iterable[PagedAttention], blocks: int, config: VllmConfig, device: Device
+    groups: Sequence[Sequence[PagedAttention]], blocks: int, config: VllmConfig, device: Device
 ) -> int:
-    """Give each layer a cache of `blocks` blocks. Returns the bytes of one block in all of them."""
+    """Give the layers a cache of `blocks` blocks. Returns the bytes of one block.
+
+    A block belongs to one group at a time, so the n-th layers of all groups share their memory.
+    """
     block_size, dtype = config.cache_config.block_size, cast(torch.dtype, config.model_config.dtype)
     block_bytes = 0
-    for layer in layers:
-        shape = (2, blocks, block_size, layer.num_kv_heads, layer.head_size)
-        cache = device.zeros(shape, layer.cache_dtype or dtype)
-        layer.bind(cache)
-        block_bytes += cache.nbytes // blocks
+    for row in zip_longest(*groups):
+        pages = {layer: math.prod(layer.cache_shape(1, block_size)) for layer in row if layer}
+        memory = device.zeros(
+            (blocks * max(pages.values()),), next(iter(pages)).cache_dtype or dtype
+        )
+        for layer, page in pages.items():
+            layer.bind(memory.view(layer.cache_shape(len(memory) // page, block_size)))
+        block_bytes += memory.nbytes // blocks
     return block_bytes
 
 
-def cache_bytes(config: VllmConfig, forwards: list[Forward], layers: list[PagedAttention]) -> int:
+def cache_bytes(
+    config: VllmConfig, forwards: list[Forward], layers: list[PagedAttention], reserved: int
+) -> int:
     """Profile the largest step of each model, and return what is left for the cache."""
     forward = forwards[0]
     device, cache, scheduler = forward.device, config.cache_config, config.scheduler_config
     spans = forward.dummy(scheduler.max_num_batched_tokens)
-    batch = lay_out(spans, cache.block_size, base=forward.base, width=1)
-    allocate(layers, len(spans) + 1, config, device)
+    batch = forward.lay_out(spans)
+    allocate([layers], len(spans) + 1, config, device)
     activations = sum(
-        device.peak_bytes(partial(each.call, batch.size, each.upload(batch))) for each in forwards
+        device.peak_bytes(partial(each.call, each.upload(batch))) for each in forwards
     )
-    block_bytes = allocate(layers, 1, config, device)
+    block_bytes = allocate([layers], 1, config, device)
 
     graph_pool = activations * max(forward.plan.sizes, default=0) // batch.size
     rows = max(scheduler.max_num_seqs * (1 + config.num_speculative_tokens), PROMPT_ROWS)
     sampler = SAMPLER_COPIES * 4 * rows * config.model_config.get_vocab_size()
-    working = activations + graph_pool + sampler
+    working = activations + graph_pool + sampler + reserved
 
     if wanted := cache.kv_cache_memory_bytes:
         if wanted > (free := device.spare_bytes(1.0) - working):

@@ -1,22 +1,26 @@
-# Exported from notebooks/engine/07_runner.md; last synced as 48fcf2e202e7.
+# Exported from notebooks/engine/07_runner.md; last synced as f99a5f42547c.
 """The loop of one step: follow the scheduler, launch the model, sample."""
 
 from array import array
+from collections.abc import Hashable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.tasks import SupportedTask
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.lora.router import Router
-from ascend_ref.requests import Requests, Row, in_flight
+from ascend_ref.requests import Requests, Row, Share, in_flight
 from ascend_ref.runner.batch import Span
-from ascend_ref.runner.forward import Forward
+from ascend_ref.runner.forward import Forward, Output, Prepared
+from ascend_ref.runner.side import Side
 from ascend_ref.runner.step import Step
 from ascend_ref.sampling.grammar import apply_grammar
 from ascend_ref.sampling.logprobs import PromptScores
@@ -33,6 +37,8 @@ class Launched(NamedTuple):
 
 
 class Runner:
+    tasks: tuple[SupportedTask, ...] = ("generate",)
+
     def __init__(
         self, config: VllmConfig, device: Device, model: Any, layers: list[PagedAttention]
     ) -> None:
@@ -41,13 +47,15 @@ class Runner:
         self.forward = Forward(config, device, self.call_model, layers)
         self.router = Router(config, device, model)  # of LoRA adapters
         self.sampler = Sampler(config, device)
+        self.sides: list[Side] = []
         self.launched: Launched | None = None
         self.unsettled: list[Step] = []
 
     def call_model(self, ids: Tensor, positions: Tensor) -> Tensor:
-        hidden: Tensor = self.model(
-            input_ids=ids, positions=positions, intermediate_tensors=None, inputs_embeds=None
-        )
+        arguments = {"input_ids": ids, "positions": positions, "inputs_embeds": None}
+        for side in self.sides:
+            side.supply(arguments)
+        hidden: Tensor = self.model(intermediate_tensors=None, **arguments)
         return hidden
 
     def settle(self, keep: int) -> None:
@@ -55,39 +63,55 @@ class Runner:
         while len(self.unsettled) > keep:
             self.unsettled.pop(0).get_output()
 
-    @torch.inference_mode()
-    def launch(self, schedule: SchedulerOutput) -> None:
-        """The first half: upload the batch and launch the model, waiting for neither."""
+    def follow(self, schedule: SchedulerOutput) -> list[Share]:
         self.settle(keep=0 if self.sampler.needs_history else 1)
         self.requests.follow(schedule)
-        shares = self.requests.take_shares(schedule)
-        if not shares:
-            return
-        spans, rows, picks, size = [], [], array("i"), 0
+        for side in self.sides:
+            side.follow(schedule)
+        return self.requests.take_shares(schedule)
+
+    def prepare(self, shares: list[Share], transfer: Transfer, variant: Hashable) -> Prepared:
+        """Stage the model's inputs, for the graphs that were captured as `variant`."""
+        spans = [Span(r.tokens[start:end], start, r.blocks) for r, start, end, _ in shares]
+        for side in self.sides:
+            variant = variant if side.stage(shares, transfer) else side
+        decoding = all(share.rows == share.end - share.start for share in shares)
+        return self.forward.prepare(spans, transfer, decoding=decoding, variant=variant)
+
+    def run(self, prepared: Prepared) -> Output:
+        for side in self.sides:
+            side.load()
+        return self.forward.run(prepared)
+
+    @torch.inference_mode()
+    def launch(self, schedule: SchedulerOutput) -> ModelRunnerOutput | None:
+        """The first half: upload the batch and launch the model, waiting for neither."""
+        if not (shares := self.follow(schedule)):
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        rows, picks, size = [], array("i"), 0
         for request, start, end, count in shares:
-            spans.append(Span(request.tokens[start:end], start, request.blocks))
             size += end - start
             rows += [Row(request, position) for position in range(end - count, end)]
             picks.extend(range(size - count, size))
-        decoding = len(rows) == size
 
         step = Step(shares, transfer := Transfer(self.device))
         bank = self.router.choose(shares)
-        prepared = self.forward.prepare(spans, transfer, decoding=decoding, variant=bank)
+        prepared = self.prepare(shares, transfer, bank)
         routes = self.router.route(bank, shares, prepared.batch.size, transfer)
         plan = self.sampler.plan(rows, self.requests, transfer)
         scores = PromptScores(shares, transfer, self.sampler.mode)
-        picked = None if decoding else transfer.stage(picks)
+        picked = None if len(rows) == size else transfer.stage(picks)
         transfer.send()
 
         with routes.tokens():
-            ids, hidden = self.forward.run(prepared)
+            ids, hidden = self.run(prepared)
         step.prompt_logprobs = scores.compute(hidden, self.model.compute_logits)
         if picked and rows:
             ids, hidden = ids.index_select(0, picked()), hidden.index_select(0, picked())
         with routes.rows():
             logits = self.model.compute_logits(hidden[: len(rows)]) if rows else None
         self.launched = Launched(step, plan, logits, ids)
+        return None
 
     @torch.inference_mode()
     def sample(self, grammar: GrammarOutput | None) -> Step:

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/05_model_drafters.md; last synced as 9e349b89f935.
+# Exported from notebooks/features/05_model_drafters.md; last synced as 528b2f16638c.
 """Drafters that are models: a small relative of the target, or an EAGLE head on top of it."""
 
 from abc import abstractmethod
@@ -129,7 +129,7 @@ class DraftModel(ModelDrafter):
         start, size = self.read.get(request, 0), self.forward.block_size
         most = self.config.scheduler_config.max_num_batched_tokens
         while start < len(request.tokens):
-            block, end = request.blocks[start // size], (start // size + 1) * size
+            block, end = request.blocks[0][start // size], (start // size + 1) * size
             if block not in self.complete:
                 end = min(end, start + most, len(request.tokens))
                 yield Span(request.tokens[start:end], start, request.blocks)
@@ -139,7 +139,7 @@ class DraftModel(ModelDrafter):
 
     def catch_up(self, shares: list[Share], drafting: list[Request]) -> Tensor | None:
         for request, start, *_ in shares:
-            self.complete.difference_update(request.blocks[start // self.forward.block_size :])
+            self.complete.difference_update(request.blocks[0][start // self.forward.block_size :])
             self.read[request] = min(self.read.get(request, 0), request.computed)
         limits, size = self.config.scheduler_config, 0
         passes: list[tuple[list[Span], list[int]]] = []  # and the rows that end a request

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 63bdcfb4fffc.
+# Exported from notebooks/engine/03_options.md; last synced as 7ebfc42b7e87.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -90,9 +90,12 @@ def adapter_scheduler(config: VllmConfig) -> str:
 
 def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
     dtype, absent = [config.model_config.dtype], "no supported model has such layers"
+    text_only = "adapters are applied only to models that read and generate text"
     return [
         ("scheduler_config.scheduler_cls", [adapter_scheduler(config)], "LoRA needs it"),
         ("compilation_config.cudagraph_specialize_lora", [True], "the base has its own graphs"),
+        ("model_config.runner_type", ["generate"], text_only),
+        ("model_config.is_multimodal_model", [False], text_only),
         ("model_config.head_dtype", dtype, "adapters are applied in the model's dtype"),
         ("lora_config.lora_dtype", dtype, "adapters are applied in the model's dtype"),
         ("lora_config.fully_sharded_loras", [False], "adapters are not sharded"),
@@ -106,12 +109,31 @@ def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
     ]
 
 
+def image_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
+    media = "model_config.multimodal_config"
+    both_ways = "this model's image tokens attend in both directions. Pass --language-model-only"
+    return [
+        ("model_config.is_mm_prefix_lm", [False], both_ways),
+        (f"{media}.enable_mm_embeds", [False], "vectors of a wrong shape would end the engine"),
+        (f"{media}.mm_encoder_only", [False], NOT_BUILT),
+        (f"{media}.video_pruning_rate", [None, 0], NOT_BUILT),
+        (f"{media}.mm_encoder_attn_backend", [None], CUDA_ONLY),
+        (f"{media}.mm_encoder_attn_dtype", [None], CUDA_ONLY),
+        (f"{media}.mm_ipc_gpu_memory_gb", [0], CUDA_ONLY),
+        ("compilation_config.compile_mm_encoder", [False], NO_COMPILER),
+        ("compilation_config.cudagraph_mm_encoder", [False], "a vision tower runs eagerly"),
+        ("observability_config.enable_mm_processor_stats", [False], NOT_BUILT),
+    ]
+
+
 UNSUPPORTED_MODELS = {
     "is_hybrid": "state-space layers",
     "is_attention_free": "state-space layers",
     "is_encoder_decoder": "an encoder and a decoder",
     "attention_chunk_size": "chunked local attention",
+    "rswa_window": "a window that spares the prompt",
 }
+ATTENTION = {"attention", "full_attention", "sliding_attention"}
 UNSUPPORTED_VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_COMPUTE_NANS_IN_LOGITS")
 
 
@@ -119,6 +141,9 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
     """Refuse to start, naming every problem at once."""
     limits = [*ENGINE_LIMITS, ("model_config.dtype", dtypes, "this device takes only these")]
     limits += lora_limits(config) if config.lora_config else []
+    limits += image_limits(config) if config.model_config.supports_multimodal_inputs else []
+    if config.model_config.runner_type == "pooling":
+        limits += [("speculative_config", [None], "a pooling model generates nothing")]
     problems = [
         f"{option} must be {' or '.join(map(str, honoured))}: {reason}"
         for option, honoured, reason in limits
@@ -132,6 +157,13 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
         for model in models
         for flag, feature in UNSUPPORTED_MODELS.items()
         if getattr(model, flag)
+    ]
+    problems += [  # vLLM sets no flag for a model that it runs through transformers' own code
+        f"{model.architecture} has state-space or other {kind} layers: {NOT_BUILT}"
+        for model in models
+        for kind in sorted(
+            set(getattr(model.hf_text_config, "layer_types", None) or ()) - ATTENTION
+        )
     ]
     problems += [f"{name}: {NOT_BUILT}" for name in UNSUPPORTED_VARIABLES if getattr(envs, name)]
     problems += methods.refusals(config)

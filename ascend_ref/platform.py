@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as 07dfeb038851.
+# Exported from notebooks/engine/02_plugin.md; last synced as 9d7abac1fabd.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -76,7 +76,13 @@ class AscendPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
+        if attn_selector_config.attn_type == "encoder_only":
+            return "ascend_ref.layers.encoder.EncoderBackend"
         return "ascend_ref.layers.attention.AscendAttentionBackend"
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 842cce28172e.
+# Exported from notebooks/engine/08_worker.md; last synced as fc78b3c096ac.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 from typing import cast
@@ -12,9 +12,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.tasks import SupportedTask
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ascend_ref.device.current import current_device
@@ -22,6 +21,7 @@ from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.layers.linear import pack_weights
 from ascend_ref.lora.files import Reader
 from ascend_ref.lora.library import Library
+from ascend_ref.models import images, pooling, windows
 from ascend_ref.parallel import ranks
 from ascend_ref.quantization.loading import load_model
 from ascend_ref.runner import kv_cache
@@ -47,7 +47,9 @@ class Worker(WorkerBase):
             drafter = self.drafter = load_drafter(config, self.hardware, model)
             models = nn.ModuleList([model, *(drafter.models if drafter else ())])
             pack_weights(models, self.hardware)
-            self.runner = Runner(config, self.hardware, model, self.attention)
+            kind = pooling.PoolingRunner if config.model_config.runner_type == "pooling" else Runner
+            self.runner = kind(config, self.hardware, model, self.attention)
+            self.runner.sides += images.sides(self.runner)
         self.speculator = drafter and Speculator(config, self.runner, drafter)
         router = self.runner.router
         reader = Reader(model, router.sites, config.lora_config or LoRAConfig())
@@ -57,7 +59,7 @@ class Worker(WorkerBase):
         return cast(nn.Module, self.runner.model)
 
     def get_supported_tasks(self) -> tuple[SupportedTask, ...]:
-        return ("generate",)
+        return self.runner.tasks
 
     @property
     def layers(self) -> dict[str, Attention]:
@@ -72,26 +74,28 @@ class Worker(WorkerBase):
         wishes = {
             n: layer.get_kv_cache_config(self.vllm_config) for n, layer in self.layers.items()
         }
-        if self.drafter and self.drafter.models:  # it may read old tokens late: free no block early
-            return {n: FullAttentionManager.layer_config(w.spec) for n, w in wishes.items() if w}
-        return {name: wish for name, wish in wishes.items() if wish}
+        late_reader = bool(self.drafter and self.drafter.models)
+        return windows.wishes({name: wish for name, wish in wishes.items() if wish}, late_reader)
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         router = self.runner.router
         forwards = [self.runner.forward, *(self.drafter.forwards if self.drafter else ())]
+        reserved = sum(side.reserve() for side in self.runner.sides)
         with router.applying(router.banks[-1] if router.banks else None):
-            return kv_cache.cache_bytes(self.vllm_config, forwards, self.attention)
+            return kv_cache.cache_bytes(self.vllm_config, forwards, self.attention, reserved)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """With `--max-model-len auto`, vLLM shortens the limit to what the cache can hold."""
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        (group,) = kv_cache_config.kv_cache_groups  # one block table serves every layer
-        assert group.block_size == self.cache_config.block_size
-        blocks = kv_cache_config.num_blocks
-        kv_cache.allocate(self.attention, blocks, self.vllm_config, self.hardware)
+        groups, layers = kv_cache_config.kv_cache_groups, self.layers
+        names = [group.layer_names for group in groups]
+        self.runner.requests.splits = [g.block_size // self.cache_config.block_size for g in groups]
+        self.runner.forward.regroup(names)
+        paged = [[cast(PagedAttention, layers[name].impl) for name in group] for group in names]
+        kv_cache.allocate(paged, kv_cache_config.num_blocks, self.vllm_config, self.hardware)
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -107,8 +111,7 @@ class Worker(WorkerBase):
         self.library.follow(scheduler_output)
         if self.speculator:
             self.speculator.follow(scheduler_output)
-        self.runner.launch(scheduler_output)
-        return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+        return self.runner.launch(scheduler_output)
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Step | ModelRunnerOutput:
         step = self.runner.sample(grammar_output)
@@ -123,7 +126,11 @@ class Worker(WorkerBase):
         self.hardware.mark()()
 
     def reset_encoder_cache(self) -> None:
-        """A text model has no encoder, so there is nothing to forget."""
+        for side in self.runner.sides:
+            side.forget()
+
+    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        cast(pooling.PoolingRunner, self.runner).late.release_queries(query_keys)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self.library.load(lora_request)

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 9451abf48347.
+# Exported from notebooks/devices/01_devices.md; last synced as 75b9ec2d3bbe.
 """What the layers and the runner need from a device, beyond its operators."""
 
 from abc import ABC, abstractmethod
@@ -54,6 +54,13 @@ class Device(ABC):
     @abstractmethod
     def peak_bytes(self, forward: Callable[[], object]) -> int:
         """The most memory that `forward` holds at once, beyond what was already in use."""
+
+    def tower_bytes(self, encode: Callable[[], object]) -> int:
+        """The same for a pass that must really compute, since its shapes depend on values.
+
+        That takes a CPU many seconds, and the host's cache leaves most of the memory free anyway.
+        """
+        return 0
 
     @abstractmethod
     def spare_bytes(self, utilization: float) -> int:

@@ -1,4 +1,4 @@
-# Exported from notebooks/models/05_images.md; last synced as df27eda5a8d9.
+# Exported from notebooks/models/05_images.md; last synced as dcad41e5958c.
 """The side inputs of a model that reads images."""
 
 from dataclasses import replace
@@ -26,6 +26,12 @@ from ascend_ref.runner.side import Side
 class Images(Side):
     def __init__(self, runner: Runner) -> None:
         self.runner, self.model = runner, runner.model
+        self.budget = MultiModalBudget(runner.config, MULTIMODAL_REGISTRY, enable_cache=False)
+        if others := sorted(self.budget.mm_max_toks_per_item.keys() - {"image", "video"}):
+            raise ValueError(
+                f"ascend_ref cannot run a model with {' and '.join(others)} inputs. Turn them off "
+                f"with --limit-mm-per-prompt.{others[0]} 0"
+            )
         self.encoded: dict[str, Tensor] = {}  # by the hash of the image
         self.pieces: list[Tensor] = []  # the vectors of this step, in order
         self.rows: list[int] = []  # and the rows that they replace
@@ -80,10 +86,9 @@ class Images(Side):
         self.pieces = []
 
     def reserve(self) -> int:
-        config, model = self.runner.config, self.runner.config.model_config
+        budget, model = self.budget, self.runner.config.model_config
         if model.get_multimodal_config().skip_mm_profiling:
             return 0
-        budget = MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)
         tower = self.runner.device.tower_bytes(
             lambda: [self.encode(*item) for item in budget.get_dummy_encoder_profile_inputs()[:1]]
         )

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 7a05db668104.
+# Exported from notebooks/devices/01_devices.md; last synced as d7721f69919a.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
@@ -53,10 +53,13 @@ class NpuDevice(Device):
         return torch.zeros(shape, dtype=dtype, device="npu")
 
     def peak_bytes(self, forward: Callable[[], object]) -> int:
+        with self.rehearsal():
+            return self.tower_bytes(forward)
+
+    def tower_bytes(self, encode: Callable[[], object]) -> int:
         torch_npu.npu.reset_peak_memory_stats()
         before = torch_npu.npu.memory_allocated()
-        with self.rehearsal():
-            forward()
+        encode()
         return int(torch_npu.npu.max_memory_allocated() - before)
 
     def spare_bytes(self, utilization: float) -> int:

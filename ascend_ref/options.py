@@ -1,13 +1,21 @@
-# Exported from notebooks/engine/03_options.md; last synced as 7ebfc42b7e87.
+# Exported from notebooks/engine/03_options.md; last synced as 0f1066d9473f.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from operator import attrgetter
 
 import torch
 from vllm import envs
-from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config import (
+    AttentionConfig,
+    CompilationMode,
+    CUDAGraphMode,
+    KernelConfig,
+    PassConfig,
+    VllmConfig,
+)
 from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
@@ -16,6 +24,7 @@ from ascend_ref.compat import is_runtime_default
 from ascend_ref.speculation import methods
 
 BLOCK_SIZE = 128
+FUSIONS = [field.name for field in fields(PassConfig) if "fus" in field.name and field.type is bool]
 
 
 def set_defaults(config: VllmConfig) -> None:
@@ -27,6 +36,9 @@ def set_defaults(config: VllmConfig) -> None:
         config.scheduler_config.scheduler_cls = adapter_scheduler(config)
 
     graphs = config.compilation_config
+    for fusion in FUSIONS:  # vLLM would turn some on, and we could not tell that from a request
+        if is_runtime_default(getattr(graphs.pass_config, fusion)):
+            setattr(graphs.pass_config, fusion, False)
     if is_runtime_default(graphs.cudagraph_mode) and config.optimization_level > 0:
         pools = config.model_config and config.model_config.runner_type == "pooling"
         graphs.cudagraph_mode = CUDAGraphMode.PIECEWISE if pools else CUDAGraphMode.FULL_DECODE_ONLY
@@ -54,11 +66,12 @@ ENGINE_LIMITS: list[tuple[str, Sequence[object], str]] = [
     ("compilation_config.backend", ["eager"], NO_COMPILER),
     ("compilation_config.compile_sizes", [None, []], NO_COMPILER),
     ("compilation_config.inductor_passes", [{}], NO_COMPILER),
-    ("attention_config.backend", [None], CUDA_ONLY),
-    ("attention_config.flash_attn_version", [None], CUDA_ONLY),
-    ("attention_config.use_non_causal", [False], NOT_BUILT),
-    ("kernel_config.linear_backend", ["auto"], CUDA_ONLY),
-    ("kernel_config.monokernel", [False], CUDA_ONLY),
+    ("compilation_config.debug_dump_path", [None], NO_COMPILER),
+    *((f"compilation_config.pass_config.{fusion}", [False], NO_COMPILER) for fusion in FUSIONS),
+    ("parallel_config.ubatch_size", [0, 1], NOT_BUILT),
+    ("parallel_config.enable_batch_sharded_sampling", [None, False], NOT_BUILT),
+    ("observability_config.jit_monitor_mode", ["warn"], CUDA_ONLY),
+    ("observability_config.jit_monitor_verbose", [False], CUDA_ONLY),
     ("model_config.use_fp64_gumbel", [False], "the sampler draws no Gumbel noise"),
 ]
 
@@ -68,6 +81,7 @@ MUST_BE_OFF: dict[str, object] = {
     "model_config.return_sampling_mask": False,
     "model_config.masked_token_ids": None,
     "parallel_config.prefill_context_parallel_size": 1,
+    "parallel_config.decode_context_parallel_size": 1,
     "parallel_config.enable_dbo": False,
     "parallel_config.enable_fault_tolerance": False,
     "offload_config.uva.cpu_offload_gb": 0,
@@ -81,6 +95,21 @@ MUST_BE_OFF: dict[str, object] = {
     "diffusion_config": None,
 }
 ENGINE_LIMITS += [(option, [off], NOT_BUILT) for option, off in MUST_BE_OFF.items()]
+
+HARMLESS = (
+    "ir_op_priority",  # honoured
+    *("enable_flashinfer_autotune", "enable_cutedsl_warmup", "enable_jit_warmup"),  # vLLM sets
+    "sparse_mla_prefill_workspace_factor",  # these four itself
+)
+ENGINE_LIMITS += [
+    (f"{section}.{field.name}", [getattr(default, field.name)], CUDA_ONLY)
+    for section, default in (
+        ("attention_config", AttentionConfig()),
+        ("kernel_config", KernelConfig()),
+    )
+    for field in fields(default)
+    if field.name not in HARMLESS
+]
 
 
 def adapter_scheduler(config: VllmConfig) -> str:
@@ -166,6 +195,8 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
         )
     ]
     problems += [f"{name}: {NOT_BUILT}" for name in UNSUPPORTED_VARIABLES if getattr(envs, name)]
+    if getattr(config, "model_share_config", None):
+        problems.append(f"model_share_config: {NOT_BUILT}")
     problems += methods.refusals(config)
     if problems:
         raise ValueError("ascend_ref cannot honour this configuration:\n- " + "\n- ".join(problems))

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/04_layers.md; last synced as 0c23dfe7a199.
+# Exported from notebooks/engine/04_layers.md; last synced as fde9389dabbb.
 """Norms, rotary embedding and SwiGLU as one operator each. Importing this registers them."""
 
 import torch
@@ -10,7 +10,8 @@ from ascend_ref import ops
 
 
 def plain_norm(x: Tensor, weight: Tensor | None, variance_size: int | None) -> bool:
-    return weight is not None and weight.dtype in (x.dtype, torch.float32) and variance_size is None
+    fits = weight is not None and weight.dtype in (x.dtype, torch.float32)
+    return fits and x.ndim > 1 and variance_size is None
 
 
 @ir.ops.rms_norm.register_impl(
@@ -75,4 +76,4 @@ def rotary_embedding(
 @SiluAndMul.register_oot
 class SwiGlu(SiluAndMul):
     def forward_oot(self, x: Tensor) -> Tensor:
-        return ops.npu_swiglu(x)
+        return ops.npu_swiglu(x.contiguous())

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as d6e92498300b.
+# Exported from notebooks/operators/01_contracts.md; last synced as d18b553c0cb4.
 """Contracts of the operators that a transformer layer calls around attention."""
 
 from collections.abc import Sequence
@@ -14,8 +14,10 @@ ND, NZ = 2, 29  # the card's ordinary and tiled memory formats
 
 
 def check_norm(x: Tensor, gamma: Tensor) -> None:
-    require(x.dtype in FLOATS, "the input is half or float32")
-    require(gamma.numel(), "gamma is not empty")
+    require(
+        x.dtype in FLOATS and x.ndim <= 8, "the input is half or float32, in up to 8 dimensions"
+    )
+    require(gamma.ndim and gamma.numel(), "gamma is not empty")
     require(x.shape[-gamma.ndim :] == gamma.shape, "gamma matches the input's last dimensions")
 
 
@@ -23,6 +25,7 @@ def check_norm(x: Tensor, gamma: Tensor) -> None:
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> None:
     """Returns the normed input and the float32 reciprocal of each row's RMS."""
     check_norm(input, gamma)
+    require(input.ndim >= 2, "the input has two dimensions or more")
     require(gamma.dtype in (input.dtype, torch.float32), "gamma has the input's dtype or float32")
 
 
@@ -38,6 +41,7 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-
 def npu_swiglu(input: Tensor, dim: int = -1) -> None:
     """Returns SiLU of the first half times the second half."""
     require(input.dtype in FLOATS and input.numel(), "the input is half or float32, not empty")
+    require(input.is_contiguous() and input.ndim <= 8, "it is contiguous, in up to 8 dimensions")
     require(-input.ndim <= dim < input.ndim, "`dim` is a dimension of the input")
     require(input.shape[dim] % 2 == 0, "the halved dimension is even")
 

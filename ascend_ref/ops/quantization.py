@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/12_integers.md; last synced as b008d81e374d.
+# Exported from notebooks/operators/12_integers.md; last synced as 857198d55363.
 """Contracts of the operators that compute with 8-bit and 4-bit integers."""
 
 from collections.abc import Sequence
@@ -77,6 +77,7 @@ def npu_trans_quant_param(
     """Returns float32 scales in the int64 form that the card's matrix unit reads."""
     unimplemented(offset=offset, round_mode=round_mode)
     require(scale.dtype == torch.float32 and scale.ndim == 1, "the scale is a float32 vector")
+    require(scale.numel() and scale.is_contiguous(), "the scale is contiguous and not empty")
 
 
 def check_product(x: Tensor, depth: int, columns: int) -> None:
@@ -176,6 +177,8 @@ def npu_weight_quant_batchmatmul(
     check_quantized(weight)
     depth, columns = weight.shape[0], weight.shape[1] * (8 if weight.dtype == torch.int32 else 1)
     check_product(x, depth, columns)
+    require(x.is_contiguous() or x.stride() == (1, len(x)), "x is contiguous or transposed")
+    require(inner_precise in (0, 1), "`inner_precise` is 0 or 1")
     shapes: list[tuple[int, ...]] = [(1,), (columns,), (1, columns)]
     if group := antiquant_group_size:
         require(group % 32 == 0 < group < depth, "the group size is a multiple of 32, below K")
@@ -187,5 +190,6 @@ def npu_weight_quant_batchmatmul(
             require(tensor.shape == antiquant_scale.shape, "scale and offset have one shape")
     if bias is not None:
         require(bias.shape in ((columns,), (1, columns)), "the bias is [N] or [1, N]")
+        require(bias.is_contiguous(), "the bias is contiguous")
         wanted = torch.float32 if x.dtype == torch.bfloat16 else torch.float16
         require(bias.dtype == wanted, "the bias is float32 for bfloat16 and float16 for float16")

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/11_sampling.md; last synced as c37f6a6600ac.
+# Exported from notebooks/operators/11_sampling.md; last synced as 418af9140416.
 """Contracts of the operators that turn logits into tokens."""
 
 import torch
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ascend_ref.host import sampling
 from ascend_ref.ops import formulas
-from ascend_ref.ops.operator import FLOATS, operator, require, within
+from ascend_ref.ops.operator import FLOATS, operator, readable, require, within
 
 
 def check_logits(logits: Tensor) -> None:
@@ -39,6 +39,7 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = 
     rows, vocabulary = logits.shape
     if p is not None:
         require(p.shape == (rows,) and p.dtype == logits.dtype, "p is [B] in the logits' dtype")
+        require(not readable(p) or all(0 <= each <= 1 for each in p.tolist()), "p is 0 to 1")
     if k is not None:
         require(k.shape == (rows,) and k.dtype == torch.int32, "k is int32 [B]")
         require(within(k, 1, min(vocabulary, 1024) + 1), "k is 1 to 1024, within the vocabulary")

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/06_quantization.md; last synced as 971f7ade0b72.
+# Exported from notebooks/features/06_quantization.md; last synced as e5c7a7656f9b.
 """The ways to multiply by a quantized weight. Only these call the integer operators."""
 
 from collections.abc import Sequence
@@ -32,6 +32,7 @@ class WeightOnly:
     def __call__(self, x: Tensor) -> Tensor:
         if self.order is not None:
             x = x.index_select(1, self.order)
+        x = x.contiguous()
         return ops.npu_weight_quant_batchmatmul(
             x, self.values, self.scales, self.offsets, None, None, self.bias, self.group
         )

@@ -52,6 +52,10 @@ def test_an_unusable_card_is_an_error(wanted, files, remedy, tmp_path, monkeypat
     ("options", "named"),
     [
         ({"block_size": 16}, "block_size"),
+        ({"attention_config": {"use_trtllm_attention": True}}, "use_trtllm_attention"),
+        ({"moe_backend": "triton"}, "moe_backend"),
+        ({"compilation_config": {"pass_config": {"fuse_norm_quant": True}}}, "fuse_norm_quant"),
+        ({"enable_batch_sharded_sampling": True}, "enable_batch_sharded_sampling"),
         ({"kv_cache_dtype": "fp8"}, "cache_dtype"),
         ({"cpu_offload_gb": 1}, "cpu_offload_gb"),
         ({"enable_prompt_embeds": True}, "enable_prompt_embeds"),

@@ -27,7 +27,7 @@ def test_norms_and_swiglu(dtype):
     strided = normal((5, 6, 128), dtype)[:, :4, :64]
     agrees(ops.npu_rms_norm, strided, normal((64,), torch.float32))
     agrees(ops.npu_rms_norm, strided, normal((4, 64), dtype))
-    agrees(ops.npu_swiglu, strided, 1)
+    agrees(ops.npu_swiglu, strided.contiguous(), 1)
 
 
 @every_dtype

@@ -17,13 +17,14 @@ START_SECONDS = 600
 
 
 @contextmanager
-def serve(model: str, *flags: str) -> Iterator[openai.OpenAI]:
+def serve(model: str, *flags: str, **environment: str) -> Iterator[openai.OpenAI]:
     """Yields a client. The model is served under the name "model"."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
     command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "model"]
-    variables = {k: v for k, v in os.environ.items() if k not in IN_PROCESS} | LOOPBACK
+    variables = {k: v for k, v in os.environ.items() if k not in IN_PROCESS}
+    variables |= environment | LOOPBACK
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     with (
         tempfile.TemporaryFile("w+") as log,

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 75b9ec2d3bbe.
+# Exported from notebooks/devices/01_devices.md; last synced as 8168a9774ce2.
 """What the layers and the runner need from a device, beyond its operators."""
 
 from abc import ABC, abstractmethod
@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
+
+Storages = list[torch.UntypedStorage]
 
 
 class Graph(Protocol):
@@ -27,6 +29,7 @@ class Device(ABC):
     collectives: str
     dtypes: tuple[torch.dtype, ...]  # the first is the default
     pins_memory: bool
+    profiler: Any  # a module with the interface of `torch.profiler`
     graph_tokens: int  # the largest step that is worth a graph
     row_cost: float  # what one more token adds to a step, where reading the weights costs 1
     ranks = 1  # on this machine
@@ -69,6 +72,25 @@ class Device(ABC):
     def default_cache_bytes(self, spare: int, one_request: int) -> int:
         """How much of `spare` the KV cache takes when the user has named no share."""
         return spare
+
+    def overwrite(self, weight: torch.Tensor, values: torch.Tensor) -> None:
+        """Give a weight new values, at the same address and in the same layout."""
+        weight.copy_(values)
+
+    def storage(self, tensor: torch.Tensor) -> torch.UntypedStorage:
+        """The memory behind a tensor, packed or not."""
+        return tensor.untyped_storage()
+
+    @abstractmethod
+    def release(self, kept: Storages, dropped: Storages) -> Callable[[], None]:
+        """Give up this memory. The function returned takes it back, with zeros in `dropped`.
+
+        Addresses may change, so no graph that reads these storages may be replayed again.
+        """
+
+    @abstractmethod
+    def trim(self) -> None:
+        """Give back what nobody uses, including the pool of graphs that are gone."""
 
     @abstractmethod
     def capturing(self) -> AbstractContextManager[object]:

@@ -1,9 +1,11 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 1866a91607a8.
+# Exported from notebooks/devices/01_devices.md; last synced as 52e3d7a556de.
 """The CPU, made to behave like a card."""
 
 import ctypes
 import math
+import mmap
 import os
+import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,8 +14,9 @@ import psutil
 import torch
 
 from ascend_ref import ops
-from ascend_ref.device.base import Device, Graph
+from ascend_ref.device.base import Device, Graph, Storages
 from ascend_ref.host.graph import HostGraph, Pool
+from ascend_ref.host.packing import PackedWeight
 from ascend_ref.host.pages import huge_pages
 
 MODEST_CACHE_BYTES = 2 << 30
@@ -49,6 +52,7 @@ class HostDevice(Device):
     collectives = "gloo"
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     pins_memory = False
+    profiler = torch.profiler
     graph_tokens = 64
     row_cost = 0.2
 
@@ -108,3 +112,39 @@ class HostDevice(Device):
 
     def default_cache_bytes(self, spare: int, one_request: int) -> int:
         return min(spare, max(one_request, min(spare // 4, MODEST_CACHE_BYTES)))
+
+    def storage(self, tensor: torch.Tensor) -> torch.UntypedStorage:
+        return (tensor.panels if isinstance(tensor, PackedWeight) else tensor).untyped_storage()
+
+    def release(self, kept: Storages, dropped: Storages) -> Callable[[], None]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        file.writelines(map(contents, kept))
+        file.flush()  # a full disk must show before anything is lost
+        for storage in kept + dropped:
+            discard(storage.data_ptr(), storage.nbytes())
+
+        def restore() -> None:
+            with file:
+                file.seek(0)
+                for storage in kept:
+                    file.readinto(contents(storage))
+
+        return restore
+
+    def trim(self) -> None:
+        self.pool = Pool()
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def contents(storage: torch.UntypedStorage) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+
+
+def discard(address: int, size: int) -> None:
+    """Zero a range of memory. The pages at its two ends may be shared, so only the others go."""
+    head = min(-address % mmap.PAGESIZE, size)
+    tail = (size - head) % mmap.PAGESIZE
+    ctypes.memset(address, 0, head)
+    ctypes.memset(address + size - tail, 0, tail)
+    pages = ctypes.c_void_p(address + head), ctypes.c_size_t(size - head - tail)
+    ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as d7721f69919a.
+# Exported from notebooks/devices/01_devices.md; last synced as c57947d00669.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch_npu
 
 from ascend_ref import ops
 from ascend_ref.device.acl_graph import AclGraph, borrow
-from ascend_ref.device.base import Device, Graph
+from ascend_ref.device.base import Device, Graph, Storages
 from ascend_ref.device.choice import DeviceError
 
 
@@ -19,6 +19,7 @@ class NpuDevice(Device):
     collectives = "hccl"
     dtypes = (torch.bfloat16, torch.float16)
     pins_memory = True
+    profiler = torch_npu.profiler
     graph_tokens = 256
     row_cost = 0.01  # an estimate: a card computes 100 rows or more in the time of one read
 
@@ -81,3 +82,38 @@ class NpuDevice(Device):
 
     def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
         return borrow(tensor)
+
+    def overwrite(self, weight: torch.Tensor, values: torch.Tensor) -> None:
+        if torch_npu.get_npu_format(weight) == ops.NZ:
+            values = ops.npu_format_cast(values.contiguous().to("npu"), ops.NZ)
+        weight.copy_(values)
+
+    def release(self, kept: Storages, dropped: Storages) -> Callable[[], None]:
+        torch_npu.npu.synchronize()
+        away: list[tuple[torch.UntypedStorage, int, torch.Tensor | None]] = []
+        for index, storage in enumerate(dropped + kept):
+            size, copy = storage.nbytes(), None
+            if index >= len(dropped):
+                copy = exchange(storage, torch.empty(size, dtype=torch.uint8, device="npu")).cpu()
+            exchange(storage, torch.empty(0, dtype=torch.uint8, device="npu"))
+            away.append((storage, size, copy))
+
+        def restore() -> None:
+            while away:  # if the card is still full, a later call goes on from here
+                storage, size, copy = away[-1]
+                exchange(
+                    storage, self.zeros((size,), torch.uint8) if copy is None else copy.to("npu")
+                )
+                away.pop()
+
+        return restore
+
+    def trim(self) -> None:
+        self.pool = torch_npu.npu.graph_pool_handle()
+        torch_npu.npu.empty_cache()
+
+
+def exchange(storage: torch.UntypedStorage, other: torch.Tensor) -> torch.Tensor:
+    torch_npu.npu.synchronize()  # a launch that is still queued may not have read its addresses
+    storage._swap_data_ptr_(other.untyped_storage())  # type: ignore[attr-defined]
+    return other

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/10_rules.md; last synced as b925d57c6cd9.
+# Exported from notebooks/engine/10_rules.md; last synced as 1a2f018c2e67.
 """Edits to single logits: allowed tokens, biases, penalties, bad words and `min_tokens`.
 
 Each planner lists the entries that it touches, and returns None when there are none.
@@ -10,6 +10,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import ModelConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
+from vllm.tokenizers import cached_tokenizer_from_config
 
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.requests import Row
@@ -32,6 +36,14 @@ class Entries:
         return self.rows().long() * logits.shape[1] + self.tokens()
 
 
+def yielding(ban: Edit) -> Edit:
+    def edit(logits: Tensor, fed: Tensor) -> Tensor:
+        banned = ban(logits.clone(), fed)
+        return torch.where(banned.amax(dim=1, keepdim=True) == -torch.inf, logits, banned)
+
+    return edit
+
+
 def allowed(rows: list[Row], transfer: Transfer) -> Edit | None:
     lists = [row.request.params.allowed_token_ids or () for row in rows]
     if not any(lists):
@@ -45,7 +57,7 @@ def allowed(rows: list[Row], transfer: Transfer) -> Edit | None:
         logits.masked_fill_(restricted()[:, None] > 0, -torch.inf)
         return logits.view(-1).scatter_(0, index, kept).view_as(logits)
 
-    return edit
+    return yielding(edit) if any(row.request.params.structured_outputs for row in rows) else edit
 
 
 def bias(rows: list[Row], transfer: Transfer) -> Edit | None:
@@ -88,7 +100,8 @@ def penalties(rows: list[Row], transfer: Transfer) -> Edit | None:
         counts = add(torch.zeros_like(logits), index, weights()).view(-1).index_select(0, index)
         repetition, frequency, presence = staged_rates().index_select(0, at).unbind(1)
         values = logits.view(-1).index_select(0, index)
-        values = torch.where(values > 0, (values / repetition).clamp(max=HUGE), values * repetition)
+        scaled = torch.where(values > 0, values / repetition, values * repetition)
+        values = torch.where(values == -torch.inf, values, scaled.clamp(-HUGE, HUGE))
         values -= frequency * counts + presence * counts.clamp(max=1)
         return logits.view(-1).scatter_(0, index, values).view_as(logits)
 
@@ -120,7 +133,18 @@ def bad_words(rows: list[Row], transfer: Transfer) -> Edit | None:
         bans = logits.new_zeros(len(matches)).masked_fill_(matches, -torch.inf)
         return add(logits, entries.within(logits), bans)
 
-    return edit
+    return yielding(edit)
+
+
+def check_bans(model: ModelConfig, params: SamplingParams) -> None:
+    if not (params.allowed_token_ids and params.bad_words):
+        return
+    if (tokenizer := cached_tokenizer_from_config(model)) is not None:
+        (params := params.clone()).update_from_tokenizer(tokenizer)
+    banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
+    if banned.issuperset(params.allowed_token_ids or ()):
+        problem = "bad_words bans every one of allowed_token_ids"
+        raise VLLMValidationError(problem, parameter="bad_words")
 
 
 def min_tokens(rows: list[Row], transfer: Transfer) -> Edit | None:
@@ -132,15 +156,9 @@ def min_tokens(rows: list[Row], transfer: Transfer) -> Edit | None:
     if not any(stops):
         return None
     entries = Entries(stops, transfer)
-    cornered = any(p.structured_outputs or p.allowed_token_ids for p in params)
 
     def edit(logits: Tensor, fed: Tensor) -> Tensor:
-        index, flat = entries.within(logits), logits.view(-1)
-        before = flat.index_select(0, index)
-        flat.index_fill_(0, index, -torch.inf)
-        if cornered:  # a finished grammar allows nothing but a stop, so then the stop stands
-            stuck = logits.amax(dim=1).index_select(0, entries.rows()) == -torch.inf
-            flat.scatter_(0, index, before.masked_fill_(~stuck, -torch.inf))
-        return logits
+        return logits.view(-1).index_fill_(0, entries.within(logits), -torch.inf).view_as(logits)
 
-    return edit
+    cornered = any(p.structured_outputs or p.allowed_token_ids or p.bad_words for p in params)
+    return yielding(edit) if cornered else edit

@@ -32,8 +32,9 @@ def examples(notebook: Any) -> Iterator[tuple[str, Any]]:
     for cell in notebook.cells:
         skipped = "nbval-skip" in cell.metadata.get("tags", ())
         if cell.cell_type == "code" and not skipped and not cell.source.startswith("%%export"):
-            seen[cell.source] += 1
-            yield digest(f"{seen[cell.source]} {cell.source}"), cell
+            code = "\n".join(line.rstrip() for line in cell.source.split("\n"))
+            seen[code] += 1
+            yield digest(f"{seen[code]} {code}"), cell
 
 
 def unrecorded(notebook: Any) -> list[Any]:

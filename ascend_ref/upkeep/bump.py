@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/07_upgrade.md; last synced as 8330680c0179.
+# Exported from notebooks/upkeep/07_upgrade.md; last synced as 4d01f27b21fb.
 """`ascend-ref bump`: move a checkout of this project to a new vLLM, CANN or PTA."""
 
 import argparse
@@ -72,15 +72,11 @@ def resolve(old: Versions, vllm: str, pta: str, cann: str) -> Versions:
         raise UpkeepError(f"PTA {adapter.version} asks for CANN {advice[1]}, and {cann} is older")
     if (commit := build_stamp(folder / "vllm", "commit_id")) is None:
         raise UpkeepError(f"vLLM {engine.version} does not record its commit")
-    new = Versions(
-        engine.version, old.vllm_oldest, commit.removeprefix("g"), torch, adapter.version, cann
-    )
+    commit = commit.removeprefix("g")
+    new = Versions(engine.version, old.vllm_oldest, commit, torch, adapter.version, cann)
     _, (major, minor) = new.window
-    if new.window == old.window:
-        return new
-    return replace(
-        new, vllm_oldest=f"{major}.{minor - 1}" if minor else "{}.{}".format(*old.window[1])
-    )
+    oldest = f"{major}.{minor - 1}" if minor else "{}.{}".format(*old.window[1])
+    return new if new.window == old.window else replace(new, vllm_oldest=oldest)
 
 
 def edits(root: Path, old: Versions, new: Versions) -> dict[Path, tuple[str, str]]:
@@ -90,7 +86,7 @@ def edits(root: Path, old: Versions, new: Versions) -> dict[Path, tuple[str, str
         before = path.read_bytes().decode()
         after = respell(before, old, new)
         for key, value in asdict(new).items() if path == root / VERSIONS else ():
-            after = re.sub(rf"""(\b{key} *= *)["'].*?["']""", rf'\1"{value}"', after)
+            after = re.sub(rf"""(\b{key}\s*=\s*)["'].*?["']""", rf'\1"{value}"', after)
         if after != before:
             changes[path] = before, after
     return changes

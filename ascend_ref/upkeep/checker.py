@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/05_uses.md; last synced as 0824fb7d9497.
+# Exported from notebooks/upkeep/05_uses.md; last synced as 50284eda764b.
 """Ask the type checker ty, as an editor would, what is wrong and where a name is defined."""
 
 import ast
@@ -66,14 +66,9 @@ class Checker:
             cwd=folder,
             env={},
         )
-        self.ask(
-            "initialize",
-            workspaceFolders=[{"uri": self.folder.as_uri(), "name": "drift"}],
-            capabilities={
-                "general": {"positionEncodings": ["utf-8"]},
-                "textDocument": {"diagnostic": {}},
-            },
-        )
+        offers = {"general": {"positionEncodings": ["utf-8"]}, "textDocument": {"diagnostic": {}}}
+        folders = [{"uri": self.folder.as_uri(), "name": "drift"}]
+        self.ask("initialize", workspaceFolders=folders, capabilities=offers)
         self.send(method="initialized", params={})
 
     def send(self, **message: Any) -> None:
@@ -108,9 +103,8 @@ class Checker:
             self.send(method="textDocument/didOpen", params={"textDocument": opened})
         found: dict[str, list[Diagnostic]] = {file: [] for file in self.texts}
         for file in found:
-            for item in self.ask("textDocument/diagnostic", textDocument=self.document(file))[
-                "items"
-            ]:
+            answer = self.ask("textDocument/diagnostic", textDocument=self.document(file))
+            for item in answer["items"]:
                 start, end = (item["range"][edge] for edge in ("start", "end"))
                 edges = (start["line"] + 1, start["character"]), (end["line"] + 1, end["character"])
                 if "code" in item:  # the rest are hints, such as an unused variable
@@ -128,7 +122,6 @@ class Checker:
                 start, end = place["range"]["start"], place["range"]["end"]
                 text = (path.read_bytes().splitlines() or [b""])[start["line"]]
                 word = text[start["character"] : end["character"]].decode().rpartition(".")[2]
-                found.append(
-                    (path.relative_to(self.package.parent).as_posix(), start["line"] + 1, word)
-                )
+                home = path.relative_to(self.package.parent).as_posix()
+                found.append((home, start["line"] + 1, word))
         return found

@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/02_doctor.md; last synced as edcfda031ffd.
+# Exported from notebooks/upkeep/02_doctor.md; last synced as 8bd6cf825d72.
 """`ascend-ref doctor`: what is installed, what would run, and the command that fixes the rest."""
 
 import argparse
@@ -16,6 +16,7 @@ from ascend_ref.device.choice import DeviceError, choose
 from ascend_ref.versions import PINNED, find_vllm, minor_of, vllm_remedy
 
 ASCEND = Path("/usr/local/Ascend")
+WINDOW = PINNED.vllm_requirement
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,10 @@ def check_vllm() -> Iterator[Check]:
     found = find_vllm()
     del sys.path[0]
     is_fine = found and not found.shadows and PINNED.supports(found.version)
-    finding = (
-        f"{found.version if found else 'not installed'} (supported: {PINNED.vllm_requirement})"
-    )
+    finding = f"{found.version if found else 'not installed'} (supported: {WINDOW})"
     yield Check("vLLM", finding, "" if is_fine else vllm_remedy(found))
-    if (
-        found
-        and (nearby := Path.cwd() / "vllm").is_dir()
-        and not found.folder.is_relative_to(nearby)
-    ):
+    nearby = Path.cwd() / "vllm"
+    if found and nearby.is_dir() and not found.folder.is_relative_to(nearby):
         yield Check("vllm/", f"{nearby} is unused, but would shadow an editable install of vLLM")
 
 
@@ -69,6 +65,10 @@ def version_in(files: list[Path]) -> str | None:
     return next((match[1] for match in matches if match), None)
 
 
+def needs_cuda(name: str) -> bool:
+    return any(need.startswith(("nvidia", "cuda")) for need in metadata.requires(name) or ())
+
+
 def check_toolchain(needs_card: bool, ascend: Path = ASCEND) -> Iterator[Check]:
     """torch, its adapter, the driver and CANN. Without a card, only torch has to be there."""
     torch, adapter, home = installed("torch"), installed("torch_npu"), os.getenv("ASCEND_HOME_PATH")
@@ -76,11 +76,7 @@ def check_toolchain(needs_card: bool, ascend: Path = ASCEND) -> Iterator[Check]:
     remedy = ""
     if torch is None:
         remedy = f"Run: {cpu_torch if needs_card else f'pip install torch=={PINNED.torch_version}'}"
-    elif (
-        needs_card
-        and re.search(r"^(nvidia|cuda)", "\n".join(metadata.requires("torch") or ()), re.M)
-        and "+cpu" not in torch
-    ):
+    elif needs_card and "+cpu" not in torch and needs_cuda("torch"):
         remedy = f"torch_npu does not load beside a CUDA build of torch. Run: {cpu_torch}"
     yield Check("torch", f"{torch or 'not installed'} (tested: {PINNED.torch_version})", remedy)
 
@@ -110,7 +106,7 @@ def check_import() -> Check:
     if child.returncode == 0:
         return Check("import", "torch and vllm load")
     error = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "Python crashed"
-    repair = f'pip install --force-reinstall "{PINNED.vllm_requirement}"'
+    repair = f'pip install --force-reinstall "{WINDOW}"'
     return Check("import", error, f"Fix any problem above. If this one remains, run: {repair}")
 
 

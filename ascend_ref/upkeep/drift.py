@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/07_upgrade.md; last synced as ca913285e411.
+# Exported from notebooks/upkeep/07_upgrade.md; last synced as 07b0c9777346.
 """`ascend-ref drift`: what in a plugin breaks between two versions of vLLM."""
 
 import argparse
@@ -39,9 +39,7 @@ def unhandled(module: Module, findings: list[Finding]) -> list[Finding]:
         only_imports = all(isinstance(s, ast.Import | ast.ImportFrom) for s in attempt.body)
         for handler in (h for h in attempt.handlers if not isinstance(h.body[-1], ast.Raise)):
             catches = ast.unparse(handler.type) if handler.type else ""
-            kinds = [
-                k for k, errors in CAUGHT_BY.items() if only_imports or re.search(errors, catches)
-            ]
+            kinds = [k for k, by in CAUGHT_BY.items() if only_imports or re.search(by, catches)]
             expected = [finding for finding in within(attempt.body) if finding.kind in kinds]
             is_fallback = kinds and "vllm" in ast.unparse(attempt.body[0])
             dropped = expected or (within(handler.body) if is_fallback else [])
@@ -57,8 +55,9 @@ def notebook_line(module: Module, line: int, root: Path) -> str:
     *earlier, wanted = module.text.split("\n")[:line]
     matches, is_exported = [], False
     for number, text in enumerate((root / header[1]).read_text("utf-8-sig").split("\n"), 1):
-        is_exported = text == f"%%export {module.file}" or (is_exported and text[:3] != "```")
-        matches += [f"{header[1]}:{number}"] if is_exported and text == wanted else []
+        opens = text.split() == ["%%export", module.file]
+        is_exported = opens or (is_exported and text[:3] != "```")
+        matches += [f"{header[1]}:{number}"] if is_exported and text.rstrip() == wanted else []
     return next(iter(matches[earlier.count(wanted) :]), header[1])
 
 
@@ -95,30 +94,18 @@ def report(findings: list[Finding]) -> str:
         details = {"why": finding.message, "old": finding.old, "new": finding.new}
         details |= {"try": finding.suggestion, "in": finding.notebook}
         for label, text in details.items():
-            lines += textwrap.wrap(
-                text, 100, initial_indent=f"{label:>7}: ", subsequent_indent=" " * 9
-            )
+            lines += textwrap.TextWrapper(100, f"{label:>7}: ", " " * 9).wrap(text)
     return "\n".join([*lines, f"{len(findings)} finding{'s' * (len(findings) != 1)}"])
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="ascend-ref drift", description=drift.__doc__)
     parser.epilog = "Exits with 0 when clean, 1 on findings and 2 when it could not check."
-    parser.add_argument(
-        "folder",
-        metavar="PACKAGE_DIR",
-        nargs="?",
-        type=Path,
-        default=OUR_PACKAGE,
-        help="the plugin's package or repository (default: ascend_ref)",
-    )
-    parser.add_argument(
-        "--from", dest="old", metavar="VERSION", required=True, help="where it works"
-    )
-    parser.add_argument(
-        "--to", dest="new", metavar="VERSION", required=True, help="where it should"
-    )
-    parser.add_argument("--json", action="store_true", help="print the findings as a JSON list")
+    add, plugin = parser.add_argument, "the plugin's package or repository (default: ascend_ref)"
+    add("folder", metavar="PACKAGE_DIR", nargs="?", type=Path, default=OUR_PACKAGE, help=plugin)
+    add("--from", dest="old", metavar="VERSION", required=True, help="where it works")
+    add("--to", dest="new", metavar="VERSION", required=True, help="where it should")
+    add("--json", action="store_true", help="print the findings as a JSON list")
     options = parser.parse_args(argv)
     gc.set_threshold(200_000)  # syntax trees are millions of objects, and none of them is garbage
     try:

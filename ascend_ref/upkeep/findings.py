@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/04_names.md; last synced as 15b8690fd525.
+# Exported from notebooks/upkeep/04_names.md; last synced as 3ba03c15db95.
 """What drift reports, and the two sides that it compares."""
 
 import ast
@@ -29,9 +29,7 @@ def form(symbols: Symbols, symbol: Symbol | None) -> str:
     """A definition in one line."""
     match node := symbol and symbol.node:
         case ast.FunctionDef() | ast.AsyncFunctionDef():
-            prefix = (
-                "@property " if symbol and symbol.is_marked("property", "cached_property") else ""
-            )
+            prefix = "@property " if symbol and symbol.is_property else ""
             returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
             return f"{prefix}{node.name}({ast.unparse(node.args)}){returns}"
         case ast.ClassDef(name) if symbol:

@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/06_hooks.md; last synced as ec567a56d9c9.
+# Exported from notebooks/upkeep/06_hooks.md; last synced as 89439599c51c.
 """Breaks where vLLM uses the plugin: subclasses, monkey patches and stand-in classes."""
 
 import ast
@@ -52,9 +52,8 @@ def failure(call: Call, theirs: Signature, mine: Signature) -> str | None:
 
 def fullest_call(theirs: Signature) -> Call:
     """Every parameter given: by position if it is required and may be, otherwise by keyword."""
-    named = [
-        p for p in theirs.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    starred = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    named = [p for p in theirs.parameters.values() if p.kind not in starred]
     count = sum(p.kind == p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in named)
     return count, tuple(p.name for p in named[count:])
 
@@ -102,7 +101,7 @@ def counterpart(symbols: Symbols, owner: Symbol | None, name: str) -> Symbol | N
     match target.node.body[-1]:
         case ast.Return(ast.Call(ast.Attribute(ast.Name("self"), other), [ast.Starred()])):
             return counterpart(symbols, owner, other) if other != name else target
-    return None if target.is_marked("property", "cached_property") else target
+    return None if target.is_property else target
 
 
 def failures(symbols: Symbols, target: Symbol | None, mine: Symbol, is_patch: bool) -> set[str]:
@@ -150,7 +149,7 @@ def override_breaks(upgrade: Upgrade, subclass: Symbol) -> Iterator[Finding]:
             continue
         at = subclass.module, node
         if base := next((base for base in bases if new.member(base, name)), None):
-            method = Symbol(f"{subclass.name}.{name}", *at)
+            method = subclass.child(name, node)
             yield from too_narrow(upgrade, "override", base, name, method, at)
         elif f"self.{name}" not in subclass.module.text:
             for base in [b for b in bases if counterpart(old, upgrade.earlier(b), name)][:1]:

@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/03_reading_a_plugin.md; last synced as ad6a0a767e59.
+# Exported from notebooks/upkeep/03_reading_a_plugin.md; last synced as 7a7778832fe6.
 """Read a plugin, and work out which of its code a given version of vLLM would never run."""
 
 import ast
@@ -121,9 +121,8 @@ class VersionTests:
     def learn(self, node: ast.AST, names: dict[str, Any]) -> None:
         match node:
             case ast.ImportFrom("vllm" | "vllm.version", aliases):
-                names |= {
-                    a.asname or a.name: self.version for a in aliases if "__version" in a.name
-                }
+                stamps = (a.asname or a.name for a in aliases if "__version" in a.name)
+                names |= dict.fromkeys(stamps, self.version)
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
                 names[last_name(target)] = self.value(value, names)
 
@@ -137,10 +136,8 @@ class VersionTests:
                 is_version = isinstance(self.value(whole, names), Version)
                 minor = self.version.minor if self.version.major < 9999 else 9999
                 return Version(str(minor)) if is_version else None
-            case ast.Attribute(whole, "release" | "base_version") | ast.Subscript(
-                whole, ast.Slice()
-            ):
-                return self.value(whole, names)
+            case ast.Attribute(base, "release" | "base_version") | ast.Subscript(base, ast.Slice()):
+                return self.value(base, names)
             case ast.Name() | ast.Attribute():
                 name = last_name(node)
                 if (known := names.get(name, self.constants.get(name))) is not None:
@@ -150,9 +147,8 @@ class VersionTests:
             case ast.Call(function, arguments):
                 return self.call(function, [self.value(a, names) for a in arguments], names)
             case ast.UnaryOp(ast.Not(), operand):
-                return (
-                    not result if isinstance(result := self.value(operand, names), bool) else None
-                )
+                result = self.value(operand, names)
+                return not result if isinstance(result, bool) else None
             case ast.Compare(left, hows, rights):
                 sides = [self.value(side, names) for side in (left, *rights)]
                 return settle(list(map(compare, sides, hows, sides[1:])), winner=False)

@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/04_names.md; last synced as 2639d9a53c70.
+# Exported from notebooks/upkeep/04_names.md; last synced as 7d2a504208ea.
 """Look up names and class hierarchies in a plugin and one version of vLLM, from source alone."""
 
 import ast
@@ -32,6 +32,13 @@ class Symbol:
     @property
     def owner(self) -> str:
         return self.name.rpartition(".")[0]
+
+    @property
+    def is_property(self) -> bool:
+        return self.is_marked("property", "cached_property")
+
+    def child(self, name: str, node: ast.AST) -> "Symbol":
+        return Symbol(f"{self.name}.{name}", self.module, node)
 
     def is_marked(self, *decorators: str) -> bool:
         return any(last_name(d) in decorators for d in getattr(self.node, "decorator_list", ()))
@@ -93,9 +100,8 @@ class Symbols:
 
     def resolve(self, dotted: str) -> Symbol | None:
         parts = dotted.split(".")
-        size = max(
-            (n for n in range(len(parts) + 1) if ".".join(parts[:n]) in self.modules), default=0
-        )
+        sizes = (n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in self.modules)
+        size = next(sizes, 0)
         symbol = self.module(".".join(parts[:size]))
         for name in parts[size:]:
             symbol = symbol and self.member(symbol, name)
@@ -111,10 +117,8 @@ class Symbols:
                 for node in (*self.scope(parent).get(name, ()), *self.scope(parent).get("*", ()))
             )
             submodule = self.module(f"{owner.name}.{name}")
-            lazy = (
-                self.scope(owner).get("__getattr__") if f'"{name}"' in owner.module.text else None
-            )
-            served = Symbol(f"{owner.name}.{name}", owner.module, lazy[0]) if lazy else None
+            lazy = f'"{name}"' in owner.module.text and self.scope(owner).get("__getattr__")
+            served = owner.child(name, lazy[0]) if lazy else None
             self.members[owner.node, name] = next(filter(None, found), submodule or served)
         return self.members[owner.node, name]
 
@@ -130,18 +134,16 @@ class Symbols:
                     return None
                 source = resolve_name("." * level + (source or ""), package)
                 original = next((a.name for a in aliases if a.asname == name), name)
-                if source.partition(".")[0] in self.modules or original not in (
-                    a.name for a in aliases
-                ):
+                is_starred = all(a.name != original for a in aliases)
+                if source.partition(".")[0] in self.modules or is_starred:
                     return self.resolve(f"{source}.{original}")
             case ast.Assign([ast.Name()], ast.Name() | ast.Attribute() as alias):
-                if target := self.member(owner, last_name(alias)) or self.evaluate(
-                    owner.module, alias
-                ):
+                sibling = self.member(owner, last_name(alias))
+                if target := sibling or self.evaluate(owner.module, alias):
                     return target
             case ast.FunctionDef() if any(last_name(d) == "overload" for d in node.decorator_list):
                 return None
-        return Symbol(f"{owner.name}.{name}", owner.module, node)
+        return owner.child(name, node)
 
     def evaluate(self, module: Module, node: ast.AST) -> Symbol | None:
         """What a dotted name means in a module, counting the imports inside its functions."""
@@ -181,11 +183,9 @@ class Symbols:
             for inner, nodes in self.scope(owner).items():
                 node = next((n for n in nodes if n.lineno <= line <= (n.end_lineno or 0)), None)
                 if node and inner == name:
-                    return self.member(owner, name) or Symbol(
-                        f"{owner.name}.{name}", owner.module, node
-                    )
+                    return self.member(owner, name) or owner.child(name, node)
                 if isinstance(node, ast.ClassDef):
-                    owner = Symbol(f"{owner.name}.{inner}", owner.module, node)
+                    owner = owner.child(inner, node)
                     break
             else:
                 return None

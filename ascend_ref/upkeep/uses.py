@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/05_uses.md; last synced as bea22ab3e4ee.
+# Exported from notebooks/upkeep/05_uses.md; last synced as 9995085c3e2e.
 """Breaks where the plugin uses vLLM: what the type checker objects to only on the new version."""
 
 import ast
@@ -22,11 +22,8 @@ CALL_RULES = (
 )
 BUILT = re.compile(r"vllm\.(_version|\w*_C\w*)\b")  # made by the build, so absent from sources
 SHAPE_RULES = (
-    "not-callable",
-    "not-iterable",
-    "not-subscriptable",
-    "index-out-of-bounds",
-    "invalid-base",
+    *("not-callable", "not-iterable", "not-subscriptable"),
+    *("index-out-of-bounds", "invalid-base"),
 )
 
 
@@ -183,18 +180,15 @@ def lost_attributes(upgrade: Upgrade) -> Iterator[Finding]:
         match node:
             case ast.Attribute(_, _, ast.Load()):
                 reads.append((module, node))
-            case ast.Attribute(_, name) | ast.Call(
-                ast.Name("hasattr"), [_, ast.Constant(str(name))]
-            ):
+            case ast.Attribute(_, name):
+                own.add(name)
+            case ast.Call(ast.Name("hasattr"), [_, ast.Constant(str(name))]):
                 own.add(name)
     for module, node in (read for read in reads if read[1].attr not in own):
         name, owners = node.attr, []
         if symbol := old.evaluate(module, node):
-            if (
-                symbol.is_vllm
-                and new.evaluate(module, node.value)
-                and not new.evaluate(module, node)
-            ):
+            has_owner = symbol.is_vllm and new.evaluate(module, node.value)
+            if has_owner and not new.evaluate(module, node):
                 owners = [symbol.owner]
         elif name in old.users and name not in new.users and not new.mentioning(name):
             owners = [

@@ -11,7 +11,8 @@ import pytest
 
 from ascend_ref.versions import PINNED
 from tools import records
-from tools.cells import ROOT
+from tools.cells import ROOT, Notebook, read
+from tools.module import Module
 
 NAME = "notebooks/part/01_half.md"
 CHAPTER = """\
@@ -216,6 +217,18 @@ def test_an_unknown_substitution_fails_the_book_wherever_it_stands(root):
     report = fail(root, *SPHINX)
     for name in ("vllm_version", "vllm_main_commit", "cann_version", "pta_version"):
         assert f"{place(name)}: WARNING: unknown substitution no_{name}" in report
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "  \n", " \r\n"])
+def test_a_chapter_keeps_its_records_and_modules_however_it_is_saved(tmp_path, ending):
+    name = "notebooks/upkeep/01_versions.md"
+    text = read(ROOT / name)
+    (tmp_path / "saved.md").write_bytes(text.replace("\n", ending).encode("utf-8-sig"))
+    saved = read(tmp_path / "saved.md")
+    notebook = records.load(name, saved)
+    assert len(list(records.examples(notebook))) > 3 and records.unrecorded(notebook) == []
+    module = Module("ascend_ref/versions.py", Notebook.parse(name, saved))
+    assert module.wanted == module.body
 
 
 def test_every_record_of_this_project_has_its_notebook():

@@ -32,6 +32,7 @@ def test_no_pinned_version_is_typed_by_hand():
     for path in [ROOT / name for name in names] or DERIVED_FILES:
         # Measurements keep the versions that they were made with.
         is_record = path.is_relative_to(ROOT / "benchmarks") and path.suffix == ".json"
+        is_record |= path == ROOT / "docs/performance.md"  # which is drawn from them
         if not path.is_file() or path == ROOT / VERSIONS or is_record:
             continue
         text = path.read_text(encoding="utf-8", errors="replace")
@@ -92,8 +93,11 @@ def test_bump_moves_everything_and_reports_drift(checkout, capsys):
     window = next(need.specifier for need in needs if need.name == "vllm")
     assert list(window.filter(["7.1.9", "7.2.0", "7.3.5", "7.4.0"])) == ["7.2.0", "7.3.5"]
 
+    respaced = (checkout / VERSIONS).read_text().replace(" = ", "\t=\t").replace('"', "'")
+    (checkout / VERSIONS).write_text(respaced, encoding="utf-8-sig", newline="\r\n")
     assert main(["bump", "--vllm", "7.3.1"]) == 0
-    assert tomllib.loads((checkout / VERSIONS).read_text())["vllm_oldest"] == "7.2"
+    pins = tomllib.loads((checkout / VERSIONS).read_text("utf-8-sig"))
+    assert (pins["vllm_oldest"], pins["vllm_version"]) == ("7.2", "7.3.1")
 
 
 @pytest.mark.parametrize(

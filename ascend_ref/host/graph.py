@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/13_replay.md; last synced as faa0873bcd6a.
+# Exported from notebooks/operators/13_replay.md; last synced as 48f68d35c363.
 """The host's twin of an ACL graph: record the launches of a step once, then run them as one."""
 
 import bisect
@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ascend_ref.host import elementwise
 from ascend_ref.host.attention import length_table
-from ascend_ref.host.launch import RECORDING, runner
+from ascend_ref.host.launch import RECORDING, invariant, runner
 from ascend_ref.host.packing import PackedWeight, embedding
+from ascend_ref.host.steady import require_steady
 
 aten = torch.ops.aten
 
@@ -189,6 +190,8 @@ def launch_natively(func: Any, args: Any, kwargs: Any, out: Any) -> bool:
     if func in (aten.add.Tensor, aten.add_.Tensor, aten.mul.Tensor, aten.mul_.Tensor):
         (x, y), alpha = args, kwargs.get("alpha", 1)
         multiply = func.overloadpacket in (aten.mul, aten.mul_)
+        if invariant() and not (alpha == 1 and isinstance(y, Tensor) and y.ndim):
+            return False  # torch may round a number before it uses it
         if isinstance(y, Tensor):
             return isinstance(x, Tensor) and elementwise.combine(
                 out, x, y, alpha, multiply=multiply
@@ -227,6 +230,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return self.record(graph, func, args, kwargs)
 
     def record(self, graph: HostGraph, func: Any, args: Any, kwargs: Any) -> Any:
+        if invariant():
+            require_steady(func, args)
         schema = func._schema
         if schema.is_mutable and all(result.alias_info for result in schema.returns):
             written = [kwargs[a.name] for a in schema.arguments if a.is_out] or args[:1]

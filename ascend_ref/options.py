@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 0f1066d9473f.
+# Exported from notebooks/engine/03_options.md; last synced as 3192c2f47e0f.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -21,6 +21,8 @@ from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
 from ascend_ref.compat import is_runtime_default
+from ascend_ref.controls import settings
+from ascend_ref.sampling.rules import check_bans
 from ascend_ref.speculation import methods
 
 BLOCK_SIZE = 128
@@ -29,9 +31,11 @@ FUSIONS = [field.name for field in fields(PassConfig) if "fus" in field.name and
 
 def set_defaults(config: VllmConfig) -> None:
     if config.parallel_config.worker_cls == "auto":
-        config.parallel_config.worker_cls = "ascend_ref.worker.Worker"
+        config.parallel_config.worker_cls = "ascend_ref.controls.worker.ControlledWorker"
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = BLOCK_SIZE
+    if config.scheduler_config.scheduler_cls is None:
+        config.scheduler_config.scheduler_cls = settings.policy_scheduler(config)
     if config.lora_config and config.scheduler_config.scheduler_cls is None:
         config.scheduler_config.scheduler_cls = adapter_scheduler(config)
 
@@ -114,7 +118,7 @@ ENGINE_LIMITS += [
 
 def adapter_scheduler(config: VllmConfig) -> str:
     kind = "Async" if config.scheduler_config.async_scheduling else ""
-    return f"ascend_ref.lora.scheduler.{kind}AdapterScheduler"
+    return settings.policy_scheduler(config) or f"ascend_ref.lora.scheduler.{kind}AdapterScheduler"
 
 
 def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
@@ -173,6 +177,7 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
     limits += image_limits(config) if config.model_config.supports_multimodal_inputs else []
     if config.model_config.runner_type == "pooling":
         limits += [("speculative_config", [None], "a pooling model generates nothing")]
+    limits += settings.limits(config)
     problems = [
         f"{option} must be {' or '.join(map(str, honoured))}: {reason}"
         for option, honoured, reason in limits
@@ -223,6 +228,8 @@ def check_request(params: SamplingParams | PoolingParams) -> None:
 
 def check_pairing(config: VllmConfig, params: SamplingParams | PoolingParams, salted: bool) -> None:
     """Refuse a request that asks for a promise which this engine's settings would break."""
+    if isinstance(params, SamplingParams):
+        check_bans(config.model_config, params)
     rule = params.structured_outputs if isinstance(params, SamplingParams) else None
     if rule and rule.structural_tag and config.structured_outputs_config.backend == "guidance":
         raise VLLMValidationError(

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as 9d7abac1fabd.
+# Exported from notebooks/engine/02_plugin.md; last synced as 5113104461b5.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -54,6 +54,20 @@ class AscendPlatform(Platform):
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return device.pins_memory
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm import envs
+
+        if (
+            envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+            and parser
+            and parser.get_default("middleware") == []
+        ):
+            parser.set_defaults(middleware=["ascend_ref.controls.statuses.BadAdapterIs400"])
 
     @classmethod
     def import_kernels(cls) -> None:

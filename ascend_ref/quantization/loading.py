@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 72732b2b0099.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 279f3b277165.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator
@@ -152,15 +152,14 @@ def use_int8_cache(model: nn.Module, format: ModelSlim, config: VllmConfig) -> N
         layer.kv_cache_torch_dtype = torch.int8
 
 
-def load_model(config: VllmConfig) -> nn.Module:
+def load_model(config: VllmConfig, loader: Loader | None = None) -> nn.Module:
     """vLLM's `get_model`, with all that a quantized model needs besides."""
     format, model_config = config.quant_config, config.model_config
     if not isinstance(format, Format):
-        return cast(
-            nn.Module, get_model_loader(config.load_config).load_model(config, model_config)
-        )
+        reader = loader or get_model_loader(config.load_config)
+        return cast(nn.Module, reader.load_model(config, model_config))
     try:
-        model: nn.Module = Loader(config.load_config).load_model(config, model_config)
+        model: nn.Module = (loader or Loader(config.load_config)).load_model(config, model_config)
     except CheckpointError as problem:
         file = file_of(problem.args[0], model_config)
         raise ValueError(f"{file}: {str(problem).strip()}") from problem

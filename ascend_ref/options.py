@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 3192c2f47e0f.
+# Exported from notebooks/engine/03_options.md; last synced as c7b0dc70f8d3.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -20,6 +20,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 
+from ascend_ref import reproducible
 from ascend_ref.compat import is_runtime_default
 from ascend_ref.controls import settings
 from ascend_ref.sampling.rules import check_bans
@@ -167,12 +168,13 @@ UNSUPPORTED_MODELS = {
     "rswa_window": "a window that spares the prompt",
 }
 ATTENTION = {"attention", "full_attention", "sliding_attention"}
-UNSUPPORTED_VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_COMPUTE_NANS_IN_LOGITS")
+UNSUPPORTED_VARIABLES = ("VLLM_COMPUTE_NANS_IN_LOGITS",)
 
 
 def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
     """Refuse to start, naming every problem at once."""
     limits = [*ENGINE_LIMITS, ("model_config.dtype", dtypes, "this device takes only these")]
+    limits += reproducible.limits(config)
     limits += lora_limits(config) if config.lora_config else []
     limits += image_limits(config) if config.model_config.supports_multimodal_inputs else []
     if config.model_config.runner_type == "pooling":

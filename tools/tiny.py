@@ -60,7 +60,9 @@ def tokenizer() -> Any:
     )
 
 
-def tiny_model(family: str = "llama", seed: int = 0, head: str = "ForCausalLM", **changes: Any) -> str:
+def tiny_model(
+    family: str = "llama", seed: int = 0, head: str = "ForCausalLM", **changes: Any
+) -> str:
     """The folder of a checkpoint, made once for each process. `family` is its `model_type`."""
     return save_model(family, seed, head, json.dumps(SHAPE | changes, sort_keys=True))
 

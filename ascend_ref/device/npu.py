@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as c57947d00669.
+# Exported from notebooks/devices/01_devices.md; last synced as 93a7123df176.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from ascend_ref import ops
 from ascend_ref.device.acl_graph import AclGraph, borrow
 from ascend_ref.device.base import Device, Graph, Storages
 from ascend_ref.device.choice import DeviceError
+from ascend_ref.host.launch import invariant
 
 
 class NpuDevice(Device):
@@ -36,6 +37,8 @@ class NpuDevice(Device):
                 "this machine, or name more cards in ASCEND_RT_VISIBLE_DEVICES"
             )
         torch_npu.npu.set_device(index)
+        if invariant():  # before the first launch, as Huawei asks
+            torch_npu.npu.set_deterministic_level(2)
         torch_npu.npu.config.allow_internal_format = True  # or a cast to NZ does nothing
         self.pool = torch_npu.npu.graph_pool_handle()
         self.stream = torch_npu.npu.current_stream()  # asking costs as much as a launch

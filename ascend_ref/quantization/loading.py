@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 279f3b277165.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 432ffd383ca1.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator
@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
@@ -141,6 +142,8 @@ def use_int8_cache(model: nn.Module, format: ModelSlim, config: VllmConfig) -> N
     if any(layer.sliding_window for layer in layers.values()):
         logger.info_once("An int8 KV cache cannot have a sliding window: the cache stays half")
         return
+    if envs.VLLM_BATCH_INVARIANT:
+        raise ValueError("VLLM_BATCH_INVARIANT cannot hold with this checkpoint's int8 KV cache")
     for name, layer in layers.items():
         projections = [f"{name.rpartition('.')[0]}.{leaf}" for leaf in ("k_proj", "v_proj")]
         for projection in projections:

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/11_logprobs.md; last synced as a02cdd1e9e19.
+# Exported from notebooks/engine/11_logprobs.md; last synced as acee8d6d87cc.
 """Logprobs of sampled tokens and of prompts."""
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 
 from ascend_ref.device.transfer import Transfer
+from ascend_ref.reproducible import likeliest
 from ascend_ref.requests import Request, Row, Share
 
 Scorer = Callable[[Tensor, Tensor], LogprobsTensors]  # from logits and the chosen tokens
@@ -24,7 +25,7 @@ def score(
     """
     logits, chosen = logits.float(), chosen.long()[:, None]
     ranks = (logits >= logits.gather(1, chosen)).sum(dim=1, dtype=torch.int32)
-    others = logits.topk(top).indices if top else chosen[:, :0]
+    others = likeliest(logits, top) if top else chosen[:, :0]
     if named is not None:
         others = torch.where(named < 0, others, named)
     ids = torch.cat([chosen, others], dim=1)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from vllm import LLM
+from vllm import LLM, ModelRegistry
+from vllm.plugins import load_general_plugins
 
 from ascend_ref.device.current import current_device
 
@@ -96,6 +97,14 @@ def finest(on_a_card: str = "float16") -> str:
     return "float32" if torch.float32 in current_device().dtypes else on_a_card
 
 
+def introduce(model: str) -> None:
+    """Import the model's class here. vLLM would start a process to look at it, for 8 seconds."""
+    load_general_plugins()
+    for name in transformers.PretrainedConfig.get_config_dict(model)[0].get("architectures") or ():
+        if name in ModelRegistry.models:
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
 ENGINES: dict[str, LLM] = {}
 
 
@@ -107,6 +116,7 @@ def engine(model: str | None = None, **options: Any) -> LLM:
     options = {"model": model or tiny_model(), "dtype": finest(), **ENGINE, **options}
     key = repr(sorted(options.items()))
     if key not in ENGINES:
+        introduce(options["model"])
         ENGINES[key] = LLM(**options)
     return ENGINES[key]
 

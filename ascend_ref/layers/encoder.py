@@ -1,4 +1,4 @@
-# Exported from notebooks/models/04_pooling.md; last synced as 6c61167c4bfe.
+# Exported from notebooks/models/04_pooling.md; last synced as cdf5a87c6c6a.
 """Attention in which a token sees its whole sequence, and nothing is cached."""
 
 from typing import Any
@@ -51,6 +51,15 @@ def attend_within(
 class EncoderAttention(PagedAttention):
     paged = False
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.options: dict[str, Any] = {"scale": self.scale}
+        if self.window:  # the mask must be made now: during a capture nothing is computed
+            reach, mask = self.window - 1, causal_mask(torch.empty(0).device)
+            self.options.update(
+                sparse_mode=BAND, pre_tokens=reach, next_tokens=reach, atten_mask=mask
+            )
+
     def takes(self, head_size: int) -> bool:
         return head_size <= max(HEAD_SIZES)
 
@@ -66,11 +75,8 @@ class EncoderAttention(PagedAttention):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        options: dict[str, Any] = {"scale": self.scale, "attend": attn_metadata.attend}
-        if self.window:
-            reach, mask = self.window - 1, causal_mask(query.device)
-            options.update(sparse_mode=BAND, pre_tokens=reach, next_tokens=reach, atten_mask=mask)
-        return output.copy_(attend_within(attn_metadata.query_ends, query, key, value, **options))
+        ends, attend = attn_metadata.query_ends, attn_metadata.attend
+        return output.copy_(attend_within(ends, query, key, value, attend=attend, **self.options))
 
 
 class EncoderBackend(AscendAttentionBackend):

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/04_layers.md; last synced as de08dfd664c9.
+# Exported from notebooks/engine/04_layers.md; last synced as 6069a432fb80.
 """Matrix products and embeddings on weights that the device has packed."""
 
 from typing import Any
@@ -28,8 +28,9 @@ def pack_weights(model: nn.Module, device: Device) -> None:
     sharing: dict[int, list[Any]] = {}
     for module in model.modules():
         method = getattr(module, "quant_method", None)
-        if type(method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
-            sharing.setdefault(module.get_parameter("weight").data_ptr(), []).append(module)
+        plain = type(method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+        if plain and not (own := module.get_parameter("weight")).is_meta:  # an unused head has none
+            sharing.setdefault(own.data_ptr(), []).append(module)
 
     for layers in sharing.values():
         tables = [

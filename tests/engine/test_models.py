@@ -6,7 +6,7 @@ from vllm import LLM
 
 from ascend_ref import ops
 from tools.oracle import check, generate, greedy
-from tools.tiny import SHAPE, engine, finest, random_prompt, tiny_model, worker
+from tools.tiny import SHAPE, engine, finest, introduce, random_prompt, tiny_model, worker
 
 pytestmark = pytest.mark.emulated
 
@@ -85,5 +85,6 @@ def test_what_cannot_run_is_refused_by_name(family, changes, named, tmp_path):
     kind = "ForConditionalGeneration" if family == "whisper" else "ForCausalLM"
     config.architectures = [type(config).__name__.replace("Config", kind)]
     config.save_pretrained(tmp_path)
+    introduce(str(tmp_path))
     with pytest.raises(ValueError, match=named):
         LLM(str(tmp_path), load_format="dummy", skip_tokenizer_init=True, dtype="bfloat16")

@@ -1,5 +1,6 @@
 """Embeddings, classification and reranking agree with transformers."""
 
+import openai
 import pytest
 import torch
 import transformers
@@ -7,6 +8,7 @@ from vllm import PoolingParams
 from vllm.config import PoolerConfig
 
 from tools.oracle import TOLERANCE
+from tools.server import serve
 from tools.tiny import engine, random_prompt, tiny_model
 
 pytestmark = pytest.mark.emulated
@@ -106,3 +108,18 @@ def test_classification():
     for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
         logits = load("ForSequenceClassification", model)(torch.tensor([prompt])).logits[0]
         agree(llm, output.outputs.probs, logits if index == 1 else logits.softmax(0))
+
+
+@pytest.mark.thorough
+def test_the_server_embeds_and_reranks():
+    few = '--compilation-config={"cudagraph_capture_sizes": [8]}'
+    with serve(MINILM, few) as client:
+        with pytest.raises(openai.BadRequestError):
+            client.embeddings.create(model="model", input="word " * 1000)
+        served = [row.embedding for row in client.embeddings.create(model="model", input=TEXTS).data]
+    llm = engine(MINILM, **FEW_GRAPHS)
+    offline = [output.outputs.embedding for output in llm.embed(TEXTS, use_tqdm=False)]
+    assert torch.cosine_similarity(torch.tensor(served), torch.tensor(offline)).min() > 0.999
+    with serve(RERANKER, few) as client:
+        body = {"model": "model", "query": "Where does the cat sleep?", "documents": TEXTS}
+        assert client.post("/rerank", body=body, cast_to=object)["results"][0]["index"] == 1

@@ -1,8 +1,9 @@
 # Each target sets up what it needs in .venv. Python 3.11 or later, make and cc must be there.
 PYTHON ?= python3
 VENV ?= .venv
-VLLM ?= $(shell sed -n 's/^vllm_version *= *"\(.*\)".*/\1/p' ascend_ref/versions.toml)
-OLDEST := $(shell sed -n 's/^vllm_oldest *= *"\(.*\)".*/\1/p' ascend_ref/versions.toml)
+pinned = $(shell $(PYTHON) -c "import tomllib; print(tomllib.loads(open('ascend_ref/versions.toml', encoding='utf-8-sig').read())['$(1)'])")
+VLLM ?= $(call pinned,vllm_version)
+OLDEST := $(call pinned,vllm_oldest)
 WORKERS ?= 2
 TESTS ?= tests/engine
 NOTEBOOKS ?= notebooks

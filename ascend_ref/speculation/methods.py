@@ -1,4 +1,4 @@
-# Exported from notebooks/features/03_speculation.md; last synced as f6e56096c516.
+# Exported from notebooks/features/03_speculation.md; last synced as cca2012a6a16.
 """The speculative methods that are built, and the options that each one honours."""
 
 from dataclasses import fields
@@ -21,7 +21,7 @@ class Method(NamedTuple):
 
 
 COMMON = (
-    *("method", "model", "max_model_len"),
+    *("method", "custom_method", "model", "max_model_len"),
     *("num_speculative_tokens", "num_speculative_tokens_per_batch_size"),
     *("target_model_config", "target_parallel_config"),  # vLLM fills in these four
     *("draft_model_config", "draft_parallel_config"),
@@ -70,6 +70,6 @@ def refusals(config: VllmConfig) -> list[str]:
 def load_drafter(config: VllmConfig, device: Device, target: nn.Module) -> "Drafter | None":
     if (options := config.speculative_config) is None:
         return None
-    path = f"ascend_ref.speculation.{METHODS[str(options.method)].drafter}"
+    path = f"ascend_ref.speculation.{METHODS[str(options.custom_method or options.method)].drafter}"
     drafter: Drafter = resolve_obj_by_qualname(path)(config, device, target)
     return drafter

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/08_profile.md; last synced as cfa60d27ffd5.
+# Exported from notebooks/scaling/09_controls.md; last synced as cfa60d27ffd5.
 """Time the stages of a step, and record traces. Neither is in a step's way until it is asked."""
 
 import time

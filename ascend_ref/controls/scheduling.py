@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/07_scheduling.md; last synced as 51a3c9f4b481.
+# Exported from notebooks/scaling/08_scheduling.md; last synced as 51a3c9f4b481.
 """Two ways to settle the contest between new prompts and running answers."""
 
 import time

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/07_scheduling.md; last synced as 026bf0455a4c.
+# Exported from notebooks/scaling/08_scheduling.md; last synced as 026bf0455a4c.
 """What `--additional-config` may say, and the options of the controls that we refuse."""
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/05_sleep.md; last synced as 567729bc40e3.
+# Exported from notebooks/scaling/06_sleep.md; last synced as 567729bc40e3.
 """Lend a worker's memory to another program, and take it back."""
 
 import gc

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/10_guards.md; last synced as 957f5b8f5ee5.
+# Exported from notebooks/scaling/09_controls.md; last synced as 957f5b8f5ee5.
 """A bad adapter is the client's mistake, which vLLM's server would report as its own."""
 
 import json

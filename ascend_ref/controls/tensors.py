@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/05_sleep.md; last synced as e922e5f95b88.
+# Exported from notebooks/scaling/06_sleep.md; last synced as e922e5f95b88.
 """Find the tensors that a model holds, without knowing what kinds of layer it has."""
 
 from collections.abc import Iterator

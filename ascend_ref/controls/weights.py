@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/06_weights.md; last synced as 20fa9ee9691c.
+# Exported from notebooks/scaling/07_weights.md; last synced as 20fa9ee9691c.
 """Write new weights into a loaded model, at the addresses that its graphs hold."""
 
 from collections.abc import Callable, Generator, Iterable

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/09_controls.md; last synced as a65abf8c5a5b.
+# Exported from notebooks/scaling/09_controls.md; last synced as 9f0a81763987.
 """The worker, with every call that vLLM can make to it besides those of loading and stepping."""
 
 import hashlib
@@ -54,6 +54,13 @@ class ControlledWorker(Worker):
             self.stages = Stages(self.runner, self.speculator, timed)
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        if blocks := self.cache_config.num_gpu_blocks_override:
+            wanted = max((tensor.size for tensor in kv_cache_config.kv_cache_tensors), default=0)
+            if wanted > self.hardware.spare_bytes(1.0):
+                refuse(
+                    f"A cache of {blocks:,} blocks",
+                    "it does not fit. Lower num_gpu_blocks_override",
+                )
         layers = torch.nn.ModuleList(self.layers.values())
         before = tensors_of(layers)
         super().initialize_from_config(kv_cache_config)

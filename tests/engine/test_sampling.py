@@ -1,6 +1,7 @@
 """The sampler through `LLM`, against transformers' logits and a one-request-at-a-time formula."""
 
 import math
+import random
 from collections import Counter
 
 import pytest
@@ -9,11 +10,12 @@ from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import BeamSearchParams
+from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
+from ascend_ref.sampling.logprobs import PROMPT_ROWS
 from tools.oracle import TOLERANCE, check, generate, greedy, logits
-from tools.tiny import VOCAB, engine, random_prompt, tiny_model
+from tools.tiny import ENGINE, VOCAB, engine, random_prompt, tiny_model, tokenizer, worker
 
 emulated = pytest.mark.emulated
 
@@ -157,15 +159,60 @@ def test_bad_words(word):
         {"repetition_penalty": 1e300, "min_p": 1.0},
         {"allowed_token_ids": [3], "logit_bias": {3: -math.inf}},
         {"allowed_token_ids": [3], "stop_token_ids": [3], "min_tokens": 2},
-        {"allowed_token_ids": [2], "bad_words": ["!"]},
+        {"allowed_token_ids": [2], "bad_words": ["!!"]},
+        {"logit_bias": dict.fromkeys(range(VOCAB), -math.inf), "repetition_penalty": 1e300},
+        {"logit_bias": dict.fromkeys(range(VOCAB), math.inf), "temperature": 0.01, "top_p": 0.5},
     ],
 )
 def test_extreme_options_give_tokens(case):
     llm = engine(logprobs_mode="processed_logprobs", max_logprobs=-1, async_scheduling=False)
     params = SamplingParams(max_tokens=4, logprobs=2, ignore_eos=True, **case)
     (completion,) = generate(llm, [random_prompt(7)], params)[0].outputs
-    assert {0 <= token < VOCAB for token in completion.token_ids} == {True}
-    assert completion.cumulative_logprob <= 0  # which NaN is not
+    assert set(completion.token_ids) <= set(case.get("allowed_token_ids", range(VOCAB)))
+    assert -math.inf < completion.cumulative_logprob <= 0  # which NaN is not
+
+
+@emulated
+def test_a_ban_that_would_leave_nothing_gives_way():
+    def text(**options):
+        grammar = StructuredOutputsParams(regex="(ab|xy)z")
+        params = SamplingParams(structured_outputs=grammar, seed=0, n=4, **options)
+        return {each.text for each in generate(engine(), [random_prompt(3)], params)[0].outputs}
+
+    x = tokenizer().convert_tokens_to_ids("x")
+    assert text(allowed_token_ids=[x]) == text(bad_words=["a", "z"], min_tokens=9) == {"xyz"}
+
+
+def test_random_mixtures_of_extremes():
+    llm = engine(logprobs_mode="processed_logprobs", max_logprobs=-1, async_scheduling=False)
+    choices = {
+        "temperature": [0, 1e-30, 1e-5, 2],
+        "top_k": [0, 1, VOCAB - 1, 2**40],
+        "top_p": [1, 1e-300, 1 - 1e-16],
+        "min_p": [0, 1e-300, 1],
+        "repetition_penalty": [1, 1e-300, 1e300],
+        "frequency_penalty": [0, -2, 2],
+        "logit_bias": [None, {2: math.inf, 3: math.inf}, {2: -1e308, 3: -math.inf}],
+        "allowed_token_ids": [None, [2], [2, 3, 3]],
+        "bad_words": [None, ["!!", '!"', '"!', '""']],
+        "seed": [0, -1, 2**63 - 1],
+        "min_tokens": [0, 4],
+    }
+    rng = random.Random(0)
+    cases = [{name: rng.choice(values) for name, values in choices.items()} for _ in range(200)]
+    params = [SamplingParams(max_tokens=4, logprobs=2, **case) for case in cases]
+    for case, output in zip(cases, generate(llm, [[2, 3, 4]] * 200, params), strict=True):
+        (completion,) = output.outputs
+        assert set(completion.token_ids) <= set(case["allowed_token_ids"] or range(VOCAB)), case
+        assert -math.inf < completion.cumulative_logprob <= 0, case
+
+
+def test_a_prompt_is_scored_in_pieces(monkeypatch):
+    model, heights = worker(engine()).get_model(), []
+    compute = model.compute_logits
+    monkeypatch.setattr(model, "compute_logits", lambda x: heights.append(len(x)) or compute(x))
+    check(engine(), [random_prompt(600)], greedy(1, prompt_logprobs=2))
+    assert sum(heights) == 600 and max(heights) <= PROMPT_ROWS < ENGINE["max_num_batched_tokens"]
 
 
 def test_top_k_beyond_the_operators_limit():
@@ -239,6 +286,7 @@ def test_custom_logits_processor():
         {"routed_experts_prompt_start": 1},
         {"watermarking": True},
         {"logit_bias": {3: math.nan}},
+        {"bad_words": ["!", '"'], "allowed_token_ids": [2, 3]},
     ],
 )
 def test_a_refused_request_leaves_the_engine_alive(case):

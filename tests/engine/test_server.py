@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import jsonschema
 import openai
 import pytest
@@ -27,19 +28,62 @@ def client():
     compact = '{"backend": "xgrammar", "disable_any_whitespace": true}'
     flags = ["--structured-outputs-config", compact, "--max-num-seqs", "8"]
     tools = ["--enable-auto-tool-choice", "--tool-call-parser", "pythonic"]
-    with serve(tiny_model(), *flags, *tools) as client:
+    controls = ["--enable-sleep-mode", "--weight-transfer-config", '{"backend": "file"}']
+    controls += ["--enable-lora", "--cudagraph-capture-sizes", "4"]
+    switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with serve(tiny_model(), *flags, *tools, *controls, **switches) as client:
         yield client
 
 
-def test_completion_logprobs_match_transformers(client):
+def assert_serves(client, model):
     prompt = random_prompt(140)
     extra = {"return_token_ids": True, "ignore_eos": True}
     (choice,) = client.completions.create(
         model="model", prompt=prompt, max_tokens=6, logprobs=1, seed=3, extra_body=extra
     ).choices
-    rows = logits(tiny_model(), prompt + choice.token_ids).log_softmax(1)[len(prompt) - 1 :]
+    rows = logits(model, prompt + choice.token_ids).log_softmax(1)[len(prompt) - 1 :]
     expected = [row[token].item() for row, token in zip(rows, choice.token_ids, strict=False)]
     assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=max(TOLERANCE.values()))
+
+
+def test_completion_logprobs_match_transformers(client):
+    assert_serves(client, tiny_model())
+
+
+def call(client, path, status=200, verb="POST", **body):
+    reply = httpx.request(
+        verb, str(client.base_url.join(path)), json=body, timeout=120, trust_env=False
+    )
+    assert reply.status_code == status, reply.text
+    return reply
+
+
+def test_a_round_of_reinforcement_learning(client):
+    trained = tiny_model(seed=1)
+    baseline = call(client, "/weight_checker", action="checksum").json()["checksums"]
+    call(client, "/sleep?level=2")
+    call(client, "/wake_up?tags=weights")
+    assert call(client, "/is_sleeping", verb="GET").json() == {"is_sleeping": True}
+    call(client, "/start_weight_update")
+    call(client, "/update_weights", update_info={"path": f"{trained}/model.safetensors"})
+    call(client, "/finish_weight_update")
+    call(client, "/wake_up?tags=kv_cache")
+    assert_serves(client, trained)
+
+    call(client, "/sleep?level=1")
+    call(client, "/wake_up")
+    call(client, "/collective_rpc", method="reload_weights")
+    assert call(client, "/weight_checker", action="checksum").json()["checksums"] == baseline
+    call(client, "/health_generate", verb="GET")
+    assert_serves(client, tiny_model())
+
+
+def test_a_bad_adapter_is_the_clients_fault(client, tmp_path):
+    body = {"lora_name": "bad", "lora_path": str(tmp_path)}
+    call(client, "/v1/load_lora_adapter", 404, **body)
+    (tmp_path / "adapter_config.json").write_text("{")
+    error = call(client, "/v1/load_lora_adapter", 400, **body).json()["error"]
+    assert error["code"] == 400 and "adapter_config.json is not JSON" in error["message"]
 
 
 def test_concurrent_streams_equal_whole_answers(client):

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/04_emulator.md; last synced as 8e18c3806c11.
+# Exported from notebooks/devices/04_emulator.md; last synced as 01f70c1581ec.
 """Run torch_npu code without a card: Huawei's real wheel on placeholder CANN libraries.
 
     from ascend_ref import emulator
@@ -44,9 +44,11 @@ def start() -> None:
         library = load()  # first, because it decides how torch is imported
         from ascend_ref.emulator.card import Card
         from ascend_ref.emulator.graphs import patch_graphs
+        from ascend_ref.emulator.hccl import Hccl
         from ascend_ref.emulator.kernels import Interception
 
         card = Card(library)
+        Hccl(card).connect()
         patch_graphs(card)
         _running = Interception(card)
         _running.switch(True)

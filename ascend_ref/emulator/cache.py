@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/03_placeholder_cann.md; last synced as aa11ee9b02d8.
+# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 33b19d2d35bb.
 """The emulator's files in the user's cache: folders that build once, and a private torch_npu."""
 
 import json
@@ -13,16 +13,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ascend_ref.cache import own_folders
 from ascend_ref.emulator.errors import EmulatorError
 from ascend_ref.versions import PINNED
 
-
-def cache_root() -> Path:
-    """One folder for each torch_npu release, Python version and processor type."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (
-        home / "ascend_ref" / f"torch_npu-{PINNED.pta_version}-{sysconfig.get_config_var('SOABI')}"
-    )
+RELEASE = f"torch_npu-{PINNED.pta_version}-{sysconfig.get_config_var('SOABI')}"
 
 
 def checksums(folder: Path) -> str:
@@ -32,20 +27,36 @@ def checksums(folder: Path) -> str:
     return json.dumps(sums)
 
 
+def seal_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.seal")
+
+
+def is_whole(folder: Path) -> bool:
+    return seal_of(folder).is_file() and seal_of(folder).read_bytes() == checksums(folder).encode()
+
+
 def ensure(folder: Path, build: Callable[[Path], None]) -> Path:
     """Return `folder` as `build` made it, building it again if it is missing or damaged.
 
     The seal is written last, so an interrupted build looks like any other damage.
     """
-    seal = folder.with_name(f"{folder.name}.seal")
+    if is_whole(folder):
+        return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f"{folder.name}.lock")):
-        if not seal.is_file() or seal.read_bytes() != checksums(folder).encode():
+        if not is_whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             build(folder)
-            seal.write_bytes(checksums(folder).encode())
+            seal_of(folder).write_bytes(checksums(folder).encode())
     return folder
+
+
+def cached(name: str, build: Callable[[Path], None]) -> Path:
+    for root in own_folders():
+        if os.access(root, os.W_OK) or is_whole(root / RELEASE / name):
+            return ensure(root / RELEASE / name, build)
+    raise EmulatorError("The emulator has nowhere to write. Name a folder in XDG_CACHE_HOME.")
 
 
 def installer() -> list[str]:

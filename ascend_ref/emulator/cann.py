@@ -1,5 +1,5 @@
-# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 7525a479cf02.
-"""Placeholder CANN libraries: one pretend card with real memory and kernels that do nothing."""
+# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 72f06ede897d.
+"""Placeholder CANN libraries: pretend cards with real memory and kernels that do nothing."""
 
 import os
 import re
@@ -20,11 +20,13 @@ typedef void *P;
 typedef size_t Z;
 
 int (*observer)(const char *function, Z, Z, Z, Z);  /* set from Python, or null */
+int (*carrier)(const char *function, Z, Z, Z, Z, Z, Z);  /* the same, for HCCL */
 int computing;
 char message[2048];                                 /* why the last call failed */
 #define REPORT(a, b, c, d) (observer ? observer(__func__, (Z)(a), (Z)(b), (Z)(c), (Z)(d)) : 0)
 #define QUIET(name) long name(void) { return 0; }
 #define REPORTED(name) int name(Z a, Z b, Z c, Z d) { return REPORT(a, b, c, d); }
+#define CARRIED(name) int name(Z a, Z b, Z c, Z d, Z e, Z f) { return carrier(#name, a,b,c,d,e,f); }
 #define REFUSED(name) int name(void) { return fail(100000, "The emulator has no " #name "."); }
 #define HANDLE(name) P name(void) { return message; }
 static int fail(int status, const char *why) { strcpy(message, why); return status; }
@@ -32,9 +34,23 @@ const char *aclGetRecentErrMsg(void) { return message; }
 """
 
 IDENTITY = r"""
-int aclrtGetDeviceCount(unsigned *count) { *count = 1; return 0; }
-int aclrtGetDevice(int *device) { *device = 0; return 0; }
-int aclrtSetDevice(int device) { return device ? fail(107001, "The emulator has one card.") : 0; }
+static __thread int current;
+static int cards(void) {
+    char *list = getenv("ASCEND_RT_VISIBLE_DEVICES");
+    if (!list) return 8;
+    int count = 0;
+    for (long last = -1, next; *list >= '0' && *list <= '9'; last = next, count++) {
+        if ((next = strtol(list, &list, 10)) <= last) return 0;
+        if (next >= 8) break;
+        list += *list == ',';
+    }
+    return count;
+}
+int aclrtGetDeviceCount(unsigned *count) { *count = cards(); return 0; }
+int aclrtGetDevice(int *device) { *device = current; return 0; }
+int aclrtSetDevice(int device) {
+    return device < cards() ? (current = device, 0) : fail(107001, "There is no such card.");
+}
 int aclrtGetCurrentContext(P *context) { *context = message; return 0; }
 const char *aclrtGetSocName(void) { return "Ascend910B3"; }
 int aclrtGetDeviceInfo(int device, int what, long *cores) { *cores = 20; return 0; }
@@ -178,7 +194,9 @@ FAMILIES = {
     r"aclrt(Synchronize\w+|Memset\w*|RecordEvent|StreamWaitEvent)": "REPORTED",
     r"aclCreate(Scalar|\w+Array|\w+List)": "HANDLE",
     r"aclGetViewShape|aclrt(Ipc|Launch|MemcpyBatch)\w+|rtKernelLaunch": "REFUSED",
-    r"Hccl(GetRootInfo|CommInit)\w*": "REFUSED",
+    r"Hccl(GetRootInfo|CommInitRootInfoConfig)": "CARRIED",
+    r"Hccl(AllReduce|AllGather|ReduceScatter|Broadcast|Send|Recv)": "CARRIED",
+    r"Hccl(GetRootInfo|CommInit|CreateSub|All|Reduce|Scatter|Batch|Group)\w*": "REFUSED",
     r"\w+": "QUIET",
 }
 

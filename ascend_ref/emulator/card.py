@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/05_work_in_flight.md; last synced as d26686e21cac.
+# Exported from notebooks/devices/05_work_in_flight.md; last synced as 532768d79387.
 """The pretend card's state. It hears of each launch, copy and wait from the placeholder CANN."""
 
 import atexit
@@ -82,6 +82,13 @@ class Card:
                 self.backlog.clear()
                 raise
 
+    def enqueue(self, task: Task) -> None:
+        """Record `task` in the graph being captured, or else run it."""
+        if self.tape is not None:
+            self.tape.append(task)
+        elif self.computing:
+            self.submit(task)
+
     def note(self, kind: Kind, name: str) -> None:
         call = self.local.call
         for counts in self.counters:
@@ -96,9 +103,12 @@ class Card:
         except EmulatorError as error:
             if self.local.call:
                 self.local.call.error = error
-            (ctypes.c_char * 2048).in_dll(self.library, "message").value = str(error).encode()
+            self.explain(error)
             return FAILED
         return 0
+
+    def explain(self, error: Exception) -> None:
+        (ctypes.c_char * 2048).in_dll(self.library, "message").value = str(error).encode()[:2047]
 
     def handle(self, name: str, first: int, second: int) -> None:
         if name.startswith(("aclnn", "aclop")) or ("Memset" in name and self.local.call):

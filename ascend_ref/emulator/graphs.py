@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/06_emulated_graphs.md; last synced as ad2ebd8c17dc.
+# Exported from notebooks/devices/06_emulated_graphs.md; last synced as 362d911acdb7.
 """Capture, update and replay: torch_npu's own methods, each followed by the emulator's part."""
 
 import weakref
@@ -129,17 +129,11 @@ class Graphs:
             raise EmulatorError(f"An update may not turn the captured {before} into {after}.")
         self.group.tasks = new
 
-    def enqueue(self, task: Task) -> None:
-        if self.card.tape is not None:
-            self.card.tape.append(task)
-        elif self.card.computing:
-            self.card.submit(task)
-
     def wait(self, _: None, event: Any, stream: Any = None) -> None:
-        self.enqueue(self.gates.setdefault(event, Gate()))
+        self.card.enqueue(self.gates.setdefault(event, Gate()))
 
     def reset(self, _: None, event: Any, stream: Any = None) -> None:
-        self.enqueue(partial(setattr, self.gates.setdefault(event, Gate()), "is_open", False))
+        self.card.enqueue(partial(setattr, self.gates.setdefault(event, Gate()), "is_open", False))
 
     def record(self, _: None, event: Any, stream: Any = None) -> None:
         self.gates.setdefault(event, Gate()).is_open = True

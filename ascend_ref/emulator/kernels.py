@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/04_emulator.md; last synced as 43f40ca08636.
+# Exported from notebooks/devices/04_emulator.md; last synced as f3664d79f5f3.
 """Stand between torch's dispatcher and each of torch_npu's kernels."""
 
 import warnings
@@ -117,7 +117,8 @@ class Kernel:
         out = kwargs.pop("out", None)
         host = self.overload if out is None else self.overload.overloadpacket
         computed = host(*on_host(args), **on_host(kwargs))
-        results = [torch.empty(r.shape, dtype=r.dtype, device="npu") for r in tensors(computed)]
+        card = next(tensor.device for tensor in tensors((args, kwargs)) if not tensor.is_cpu)
+        results = [torch.empty(r.shape, dtype=r.dtype, device=card) for r in tensors(computed)]
         if out is not None:
             results = [out.resize_(computed.shape)]
         numbers.store(self.name, computed, on_host(results))
@@ -156,7 +157,8 @@ class Kernel:
         if torch.Tag.nondeterministic_seeded not in self.overload.tags:
             return None
         given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator))
-        generator = next(given, torch.get_device_module("npu").default_generators[0])
+        npu = torch.get_device_module("npu")
+        generator = next(given, npu.default_generators[npu.current_device()])
         place = generator.get_offset() if self.card.tape is None else -len(self.card.tape) - 2
         return hash((generator.initial_seed(), place)) % 2**63
 

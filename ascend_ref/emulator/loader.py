@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 89b588d7e482.
+# Exported from notebooks/devices/03_placeholder_cann.md; last synced as 067e227f6935.
 """Import the real torch_npu on top of the placeholder CANN libraries."""
 
 import ctypes
@@ -59,11 +59,10 @@ def load() -> ctypes.CDLL:
             f"Run: pip install vllm=={PINNED.vllm_version} torch=={PINNED.torch_version}"
         )
 
-    root = cache.cache_root()
-    wheel = cache.ensure(root / "wheel", cache.install_wheel)
+    wheel = cache.cached("wheel", cache.install_wheel)
     recipe = zlib.crc32(Path(cann.__file__).read_bytes() + PINNED.cann_version.encode())
     build = partial(cann.build_libraries, wheel / "torch_npu")
-    folder = cache.ensure(root / f"cann-{recipe:08x}", build)
+    folder = cache.cached(f"cann-{recipe:08x}", build)
     # Once a library is loaded, a request for its name finds it: no LD_LIBRARY_PATH is needed.
     libraries = [ctypes.CDLL(str(folder / f"lib{name}.so")) for name in cann.LIBRARIES]
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora.md; last synced as aac461c650da.
+# Exported from notebooks/features/02_lora.md; last synced as bfc64a562be5.
 """Adapters stacked side by side on the device, so that one product serves them all."""
 
 from collections.abc import Sequence
@@ -32,12 +32,14 @@ class Bank:
 
         self.width, self.dtype, self.device = width, dtype, device
         self.down = {
-            site: matrix(site.inputs, width)
+            site: matrix(len(site.inputs.own), width)
             if site.is_table
-            else matrix(len(site.parts) * width, site.inputs)
+            else matrix(len(site.parts) * width, len(site.inputs.own))
             for site in sites
         }
-        self.up = {site: [matrix(size, width) for size in site.parts.values()] for site in sites}
+        self.up = {
+            site: [matrix(len(part.own), width) for part in site.parts.values()] for site in sites
+        }
         self.mask = torch.zeros(tokens, width, dtype=dtype, device=device.type)
         self.seats: dict[Adapter, int] = {}  # each adapter's row of `patterns`. Row 0 is nobody's
         self.patterns = torch.zeros(1, width, dtype=dtype, device=device.type)
@@ -60,7 +62,7 @@ class Bank:
         starts = list(accumulate((adapter.rank for adapter in adapters), initial=0))
 
         for site, down in self.down.items():
-            all_a = torch.zeros(len(site.parts), self.width, site.inputs, dtype=self.dtype)
+            all_a = torch.zeros(len(site.parts), self.width, len(site.inputs.own), dtype=self.dtype)
             for name, stacked_a, up in zip(site.parts, all_a, self.up[site], strict=True):
                 stacked_b = torch.zeros(up.shape, dtype=self.dtype)
                 for adapter, start in zip(adapters, starts, strict=False):

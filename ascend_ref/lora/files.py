@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 2b84ac6674a8.
+# Exported from notebooks/features/02_lora_serving.md; last synced as eb06f86c4258.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib
@@ -15,6 +15,7 @@ from vllm.config.lora import LoRAConfig
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from ascend_ref.lora.bank import Adapter
 from ascend_ref.lora.layers import Site
@@ -57,6 +58,7 @@ class Reader:
     def __init__(self, model: nn.Module, sites: list[Site], config: LoRAConfig) -> None:
         self.config, self.dtype = config, cast(torch.dtype, config.lora_dtype)
         self.sites = {name: site for site in sites for name in site.parts}
+        self.elsewhere = lambda name: is_pp_missing_parameter(f"{name}.weight", model)
         mapper: Any = getattr(model, "hf_to_vllm_mapper", None)
         self.mapper = mapper and mapper.get_rename_mapper()
 
@@ -77,6 +79,7 @@ class Reader:
         factors = {
             ours: self.factors(ours, pair, *scales[theirs])
             for (ours, theirs), pair in pairs.items()
+            if not self.elsewhere(ours)  # another stage of the pipeline checks its own layers
         }
         digest = hashlib.sha256(digest + repr(sorted(scales.items())).encode()).digest()
         return Adapter(digest, max(rank for rank, _ in scales.values()), factors)
@@ -84,28 +87,33 @@ class Reader:
     def check_unchanged(self, key: str, saved: Tensor) -> None:
         module = key.removesuffix(".weight").removesuffix(".base_layer")
         name, _ = parse_fine_tuned_lora_name(f"{module}.lora_A.weight", self.mapper)
+        if self.elsewhere(name):
+            return
         site = self.sites.get(name)
         if site and isinstance(site.layer, VocabParallelEmbedding):
-            base, is_float = self.base_matrix(site), bool(cast(Tensor, site.layer.weight).numel())
+            words = site.inputs if site.is_table else site.parts[name]
+            base = self.base_matrix(site, len(words.own))
+            is_float = bool(cast(Tensor, site.layer.weight).numel())
             rounding = 1e-6 if is_float else base.abs().amax(dim=1, keepdim=True) / 127
             limit = rounding + base.abs() * torch.finfo(torch.bfloat16).eps
-            if saved.shape == base.shape and ((saved - base).abs() <= limit).all():
+            fits = saved.shape == (words.size, base.shape[1])
+            if fits and ((saved[list(words.own)] - base).abs() <= limit).all():
                 return
         raise ValueError(f"{key} is neither a LoRA weight nor a copy of the base model's")
 
-    def base_matrix(self, site: Site) -> Tensor:
+    def base_matrix(self, site: Site, words: int) -> Tensor:
         layer, method = site.layer, site.layer.quant_method
         if site.is_table:
-            rows = method.embedding(layer, torch.arange(site.inputs).to(layer.weight.device))
+            rows = method.embedding(layer, torch.arange(words).to(layer.weight.device))
         else:
-            identity = torch.eye(site.inputs, dtype=self.dtype).to(layer.weight.device)
+            identity = torch.eye(site.inputs.size, dtype=self.dtype).to(layer.weight.device)
             rows = method.apply(layer, identity).T
-        return cast(Tensor, rows.cpu()[: layer.org_vocab_size].float())
+        return cast(Tensor, rows.cpu()[:words].float())
 
     def factors(
         self, name: str, pair: dict[bool, Tensor], rank: int, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """One module's A and B in the model's dtype, with the scale folded into B."""
+        """This rank's share of a module's A and B, in the model's dtype, with the scale in B."""
         site = self.sites.get(name)
         if site is None:
             raise ValueError(f"it adapts {name}, which this model does not have")
@@ -119,7 +127,7 @@ class Reader:
         a, b = pair[True].detach().float(), pair[False].detach().float()
         found, needed = (
             [list(a.shape), list(b.shape)],
-            [[rank, site.inputs], [site.parts[name], rank]],
+            [[rank, site.inputs.size], [site.parts[name].size, rank]],
         )
         if found != needed:
             raise ValueError(
@@ -130,4 +138,4 @@ class Reader:
         a, b = (a / size[:, None]).to(self.dtype), (b * size * scale).to(self.dtype)
         if not (a.isfinite().all() and b.isfinite().all()):
             raise ValueError(f"{name} holds NaN, or values too large for {self.dtype}")
-        return a, b
+        return a[:, list(site.inputs.own)], b[list(site.parts[name].own)]

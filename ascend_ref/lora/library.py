@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 7b2afd75b6ae.
+# Exported from notebooks/features/02_lora_serving.md; last synced as b63a6a6fe5d9.
 """The adapters that a worker has read, and which of them each request is using."""
 
 from dataclasses import fields
@@ -16,6 +16,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from ascend_ref.lora.bank import Adapter
 from ascend_ref.lora.files import Reader
 from ascend_ref.lora.scheduler import AdapterNews
+from ascend_ref.parallel.ranks import gather
 from ascend_ref.runner.step import Step
 
 logger = init_logger("vllm.ascend_ref")
@@ -42,15 +43,27 @@ class Library:
         source, known = (lora.name, lora.path), self.loaded.get(lora.adapter_id)
         if known and known.digest == self.digests.get(source) and not lora.load_inplace:
             return known
-        try:
-            adapter = self.reader.read(Path(get_adapter_absolute_path(lora.path)))
-            self.loaded[lora.adapter_id] = adapter
-        except (FileNotFoundError, NotADirectoryError) as error:
-            raise LoRAAdapterNotFoundError(lora.name, lora.path) from error
-        except Exception as error:  # the files are a stranger's, and may be wrong in any way
-            raise ValueError(f"LoRA adapter {lora.name} cannot be used: {error}") from error
+        adapter = self.loaded[lora.adapter_id] = self.read(lora)
         self.cache_is_stale |= self.digests.get(source, adapter.digest) != adapter.digest
         self.digests[source] = adapter.digest
+        return adapter
+
+    def read(self, lora: LoRARequest) -> Adapter:
+        outcome: bytes | str | None  # a digest, an error, or nothing found
+        try:
+            adapter = self.reader.read(Path(get_adapter_absolute_path(lora.path)))
+            outcome = adapter.digest
+        except (FileNotFoundError, NotADirectoryError):
+            outcome = None
+        except Exception as error:  # the files are a stranger's, and may be wrong in any way
+            outcome = str(error)
+        outcomes = gather(outcome)
+        if None in outcomes:
+            raise LoRAAdapterNotFoundError(lora.name, lora.path)
+        errors = [error for error in outcomes if isinstance(error, str)]
+        if errors or len(set(outcomes)) > 1:
+            reason = errors[0] if errors else "its files differ between the ranks"
+            raise ValueError(f"LoRA adapter {lora.name} cannot be used: {reason}")
         return adapter
 
     def follow(self, schedule: SchedulerOutput) -> None:

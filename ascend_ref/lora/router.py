@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora.md; last synced as 1e91fa32f2d3.
+# Exported from notebooks/features/02_lora.md; last synced as a1f69750c169.
 """Choose a bank for each step, and tell the device which adapter each token uses."""
 
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Staged, Transfer
 from ascend_ref.lora.bank import Adapter, Bank, bank_widths
 from ascend_ref.lora.layers import AdaptedMethod, Site, find_sites
+from ascend_ref.parallel.ranks import gather
 from ascend_ref.requests import Share
 
 PATIENCE = 32  # steps on a bank that is too wide cost about as much as filling a narrower one
@@ -32,7 +33,7 @@ class Router:
     def __init__(self, config: VllmConfig, device: Device, model: nn.Module) -> None:
         self.sites = list(find_sites(model, config.lora_config)) if config.lora_config else []
         enabled = [site for site in self.sites if site.enabled]
-        if config.lora_config and not enabled:
+        if config.lora_config and not any(gather(bool(enabled))):
             raise ValueError("lora_target_modules names no layer of this model")
         for site in enabled:
             site.layer.quant_method = AdaptedMethod(site, self.update)

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/01_tensor_parallelism.md; last synced as 78b97d1d85f2.
+# Exported from notebooks/scaling/01_tensor_parallelism.md; last synced as ae97db2571bd.
 """The collectives that vLLM's layers call, in a form that both kinds of graph can record."""
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 from ascend_ref.host.launch import RECORDING
 
 
-class Communicator(DeviceCommunicatorBase):
+class Collectives(DeviceCommunicatorBase):
     def launch(self, collective: Callable[..., object], *tensors: Tensor) -> None:
         """An ACL graph records HCCL's kernels like any others. The host's has to be told."""
         if RECORDING.graph is None:
@@ -33,3 +33,6 @@ class Communicator(DeviceCommunicatorBase):
         part = whole.new_empty(len(whole) // self.world_size, *whole.shape[1:])
         self.launch(dist.reduce_scatter_single, part, whole)
         return part.movedim(0, dim).contiguous()
+
+
+Communicator = Collectives

@@ -1,8 +1,7 @@
-# Exported from notebooks/operators/10_attention.md; last synced as 4ef52d8d40ac.
-"""Attention that reads the paged cache where it lies, a block of keys at a time."""
+# Exported from notebooks/operators/10_attention.md; last synced as 5c14f49f998f.
+"""Attention that reads the paged cache where it lies, for a whole mixed batch in one launch."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,138 +10,25 @@ import torch
 from torch import Tensor
 
 from ascend_ref.host.compiler import Kernel
-from ascend_ref.host.decoding import few_rows
-from ascend_ref.host.launch import RECORDING, launch
-from ascend_ref.host.paging import (
-    FAR,
-    FEW,
-    KEYS,
-    LOWEST,
-    PARTS,
-    QUERIES,
-    SCORES,
-    SHORTEST_PART,
-    Cache,
-    Job,
-    channels,
-    place,
-    run_of,
-    seen_by,
-)
+from ascend_ref.host.instalments import PART, Job, clear, merge, part_attender
+from ascend_ref.host.launch import RECORDING, ceil_div, launch
+from ascend_ref.host.paging import Cache, stager
 from ascend_ref.host.simd import (
-    Function,
     Pointer,
     PointerType,
     Site,
     advance,
     inline,
     load,
-    prefetch,
     primitive,
-    routine,
     stack,
     store,
-    view,
 )
-from ascend_ref.host.tiles import BFLOAT16, FLOAT32, PANEL, ROWS, Layout, multiplier
-from ascend_ref.host.vectors import exp, maximum, splat, where
+from ascend_ref.host.tiles import BFLOAT16, FLOAT32, PANEL, Layout
+from ascend_ref.host.vectors import total
 
-
-@inline
-def soften(scores: Pointer, count: int, peaks: Pointer, weights: Pointer) -> Pointer:
-    """Turn scores into weights against each row's running peak; return how the past fades."""
-    old = peak = load(peaks, PANEL)
-    for key in range(count):
-        peak = maximum(load(scores + key * PANEL, PANEL), peak)
-    fade = exp(old - peak)
-    sums = load(weights, PANEL) * fade
-    for key in range(count):
-        weight = exp(load(scores + key * PANEL, PANEL) - peak)
-        store(scores + key * PANEL, weight)
-        sums = sums + weight
-    store(peaks, peak)
-    store(weights, sums)
-    return fade
-
-
-@routine
-def stage(cache: Any, start: int, stop: int, size: int, out: Pointer) -> None:
-    """Convert these keys or values, side by side, for all the rows to share."""
-    while start < stop:
-        row, run = run_of(cache.table, start, cache.block_size, cache.blocks)
-        source = cache.data + row * cache.stride
-        for _ in range(min(run, stop - start)):
-            for at in range(0, size, PANEL):
-                prefetch(source + (16 * cache.stride + at))
-                store(out + at, channels(cache, source, at))
-            source, out = source + cache.stride, out + size
-        start += run
-
-
-def many_rows(size: int, layout: Layout) -> Function:
-    """For prompts. Query rows lie along the lanes, so both products use `linear`'s tiles."""
-    multiply, room, block = multiplier(FLOAT32), QUERIES * size, KEYS * size
-    score, depth, kind = multiplier(layout), layout.depth, layout.name
-    words = size // depth
-
-    @routine
-    def attend(job: Any, keys: Any, values: Any) -> None:
-        queries, outputs = stack(room, kind), stack(room, "float32")
-        key_rows, value_rows = stack(block, kind), stack(block, "float32")
-        peaks, weights = stack(QUERIES, "float32"), stack(QUERIES, "float32")
-        scores, positions = stack(SCORES, "float32"), stack(QUERIES, "int32")
-        for row in range((job.rows + PANEL - 1) // PANEL * PANEL):
-            source = job.query + place(job, min(row, job.rows - 1), size)
-            lane = queries + (row // PANEL * PANEL * size + row % PANEL * depth)
-            peaks[row], weights[row], positions[row] = LOWEST, 0.0, job.position + row // job.group
-            store(key_rows, load(source, size))
-            store(outputs + row * size, splat(0.0, size))
-            for at in range(words):
-                view(lane, "int32")[at * PANEL] = view(key_rows, "int32")[at]
-
-        low, high = seen_by(job, 0, job.rows - 1, 0, job.length)
-        for edge in range(low // KEYS * KEYS, high, KEYS):
-            start, stop = max(edge, low), min(edge + KEYS, high)
-            stage(keys, start, stop, size, key_rows)
-            stage(values, start, stop, size, value_rows)
-            for row in range(0, job.rows, PANEL):
-                first, last = seen_by(job, row, row + PANEL - 1, start, stop)
-                count, skip, sums = last - first, (first - start) * size, outputs + row * size
-                if count <= 0:
-                    continue
-                idle = view(scores, "int8")  # nothing here is worth prefetching
-                for key in range(0, count, ROWS):
-                    score(
-                        min(ROWS, count - key), key_rows + (skip + key * size), words, 1,
-                        queries + row * size, 0, words, scores + key * PANEL, False, idle, 0,
-                    )  # fmt: skip
-                for key in range(count):
-                    store(scores + key * PANEL, load(scores + key * PANEL, PANEL) * job.scale)
-                shared = seen_by(job, row + PANEL - 1, row, first, last)  # what every row sees
-                if shared[0] > first or shared[1] < last:
-                    for key in range(count):
-                        ahead = first + key - load(positions + row, PANEL)
-                        seen = (ahead <= job.after) & (ahead >= -job.before)
-                        own = scores + key * PANEL
-                        store(own, where(seen, load(own, PANEL), -math.inf))
-                fade = soften(scores, count, peaks + row, weights + row)
-                for at in range(size):
-                    store(sums + at * PANEL, load(sums + at * PANEL, PANEL) * fade)
-                for at in range(0, size, ROWS):
-                    multiply(
-                        min(ROWS, size - at), value_rows + (skip + at), 1, size,
-                        scores, 0, count, sums + at * PANEL, True, idle, 0,
-                    )  # fmt: skip
-        for row in range(job.rows):
-            lane, target = (
-                row // PANEL * PANEL * size + row % PANEL,
-                job.out + place(job, row, size),
-            )
-            for at in range(size):
-                value_rows[at] = outputs[lane + at * PANEL]
-            store(target, load(value_rows, size) * (1 / weights[row] if weights[row] != 0 else 0.0))
-
-    return attend
+QUERIES, SHARES = 192, 8  # the most rows of a task, and the most tasks for one history
+FAR = 1 << 29  # a finite stand-in for infinity
 
 
 @inline
@@ -162,56 +48,68 @@ def shift(site: Site, pointer: Any, count: Any) -> Any:
 
 
 @functools.cache
-def attention_kernel(size: int, layout: Layout) -> Kernel:
-    state = size + 16
-    (attend_few, merge), attend_many = few_rows(size), many_rows(size, layout)
-    room = FEW * PARTS * state
+def attention_kernel(size: int, rope: int, layout: Layout) -> Kernel:
+    attend, width, slabs = part_attender(size, rope, layout), size + rope, 2 + size // PANEL
+    stage_query, stage_rope = (stager(layout, own, width, PANEL) for own in (size, rope))
+    kind, query_room, state_room = layout.name, QUERIES * width, QUERIES * slabs * PANEL
 
     def run(
-        task: int, parts: int, workspace: Pointer, lengths: Pointer, requests: int, slots: int,
-        query: Pointer, out: Pointer, group: int, heads: int, scale: float, before: int, after: int,
-        keys: Pointer, values: Pointer, table: Pointer, table_stride: int, block_size: int,
-        blocks: int, key_scale: Pointer, key_offset: Pointer, value_scale: Pointer,
-        value_offset: Pointer,
+        task: int, shares: int, workspace: Pointer, parts: int, lengths: Pointer, requests: int,
+        query: Pointer, query_rope: Pointer, out: Pointer, group: int, heads: int, scale: float,
+        before: int, after: int, keys: Pointer, key_rope: Pointer, values: Pointer, table: Pointer,
+        table_stride: int, block_size: int, blocks: int, key_scale: Pointer, key_offset: Pointer,
+        value_scale: Pointer, value_offset: Pointer,
     ) -> None:  # fmt: skip
-        """With `parts` 1 a task does everything. With more it does one part, and with 0 merges."""
-        task, part = divmod(task, max(parts, 1))
+        """With `shares` 1 a task does it all. With more it does some parts, and with 0 merges."""
+        task, share = divmod(task, max(shares, 1))
         (slot, head), chunk = divmod(task, heads), QUERIES // group
         request = find_request(lengths, requests, slot, chunk)
         begin, end, ends = lengths[request], lengths[request + 1], lengths + (requests + 1)
         token = begin + (slot - request - begin // chunk) * chunk
-        if token >= end:
-            return
-        length, origin = ends[request + 1], head * size
+        length, origin, tokens = ends[request + 1], head, min(chunk, end - token)
         if table is None:
-            length, origin = length - ends[request], origin + ends[request] * heads * size
-        at, rows = (token * heads + head) * group * size, min(chunk, end - token) * group
-        job = Job(
-            query + at, out + at, rows, group, heads * group * size, length - (end - token),
-            length, before, after, np.float32(scale),
-        )  # fmt: skip
-        paging, at = (
-            (shift(table, request * table_stride), heads * size, block_size, blocks),
-            head * size,
-        )
-        key_cache = Cache(keys + origin, *paging, shift(key_scale, at), shift(key_offset, at))
-        value_cache = Cache(
-            values + origin, *paging, shift(value_scale, at), shift(value_offset, at)
-        )
-        if end - begin > 1 and (end - begin) * group > PANEL // 2:
-            if parts and not part:
-                attend_many(job, key_cache, value_cache)
+            length, origin = length - ends[request], head + ends[request] * heads
+        position, rows = length - (end - token), tokens * group
+        low, high = max(position - before, 0), min(position + tokens + after, length)
+        first, stop = low // PART + share, (high + PART - 1) // PART
+        if tokens <= 0 or (shares > 1 and first >= stop):
             return
 
-        states = stack(room, "float32")
-        if parts != 1:
-            states = workspace + (token * heads * group + head * rows) * PARTS * state
-        for index in range(part, part + (PARTS if parts == 1 else min(parts, 1))):
-            attend_few(job, key_cache, value_cache, index, states)
-        if parts <= 1:
-            merge(job, states)
+        pages, at = (shift(table, request * table_stride), block_size, blocks), head * size
+        start, stride = origin * size, heads * size
+        caches = (
+            Cache(keys + start, stride, shift(key_scale, at), shift(key_offset, at)),
+            Cache(key_rope + origin * rope, heads * rope, None, None),
+            Cache(values + start, stride, shift(value_scale, at), shift(value_offset, at)),
+        )
+        queries, positions = stack(query_room, kind), stack(QUERIES, "int32")
+        for index in range(tokens):
+            row, own = ((token + index) * heads + head) * group, queries + index * group * width
+            soon = row + 4 * heads * group
+            stage_query(Cache(query, size, None, None), row, group, soon, own)
+            stage_rope(Cache(query_rope, rope, None, None), row, group, soon, own + size)
+            for member in range(group):
+                positions[index * group + member] = position + index
+        job = Job(queries, positions, rows, before, after, low, high, np.float32(scale))
 
-    return Kernel(run, (size, layout.name))
+        state, fresh = stack(state_room, "float32"), stack(state_room, "float32")
+        clear(state, rows, slabs)
+        for part in range(first, stop, max(shares, 1)):
+            if shares != 1:
+                earlier = (token * heads * group + head * rows) * parts + part * rows
+                fresh = workspace + earlier * slabs * PANEL
+            if shares:
+                attend(job, pages, caches, part, fresh)
+            if shares <= 1:
+                merge(state, fresh, rows, slabs)
+        for row in range(rows if shares <= 1 else 0):
+            target = out + (((token + row // group) * heads + head) * group + row % group) * size
+            weight = total(load(state + (rows + row) * PANEL, PANEL))
+            for slab in range(slabs - 2):
+                sums = load(state + ((slab + 2) * rows + row) * PANEL, PANEL)
+                store(target + slab * PANEL, sums * (1 / weight if weight != 0 else 0.0))
+
+    return Kernel(run, (size, rope, layout.name))
 
 
 def length_table(totals: Sequence[int], lengths: Sequence[int]) -> Tensor:
@@ -226,6 +124,8 @@ def npu_fused_infer_attention_score(
     actual_seq_lengths_kv: Sequence[int],
     actual_seq_lengths: Sequence[int] = (),
     block_table: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
     scale: float = 1.0,
     pre_tokens: int = FAR,
     next_tokens: int = FAR,
@@ -239,6 +139,11 @@ def npu_fused_infer_attention_score(
     if input_layout == "BNSD":
         actual_seq_lengths, sparse_mode = range(1, tokens + 1), 0
     band = {0: (FAR, FAR), 3: (FAR, 0), 4: (min(pre_tokens, FAR), min(next_tokens, FAR))}
+    rope = 0 if query_rope is None else query_rope.shape[-1]
+    if not rope:  # the kernel reads no channel of these
+        query_rope, key_rope = query, key
+    paired = key.dtype == BFLOAT16.staged == torch.bfloat16  # the CPU multiplies these as they are
+    kernel = attention_kernel(size, rope, BFLOAT16 if paired else FLOAT32)
 
     if block_table is None:
         heads, capacity = key.shape[1], key.shape[0]
@@ -253,20 +158,16 @@ def npu_fused_infer_attention_score(
         limits = tokens, capacity, block_table is not None
         lengths = RECORDING.graph.add_lengths(actual_seq_lengths, actual_seq_lengths_kv, limits)
         longest = capacity
-    group = query.shape[1] // heads
-    slots = requests + tokens // (QUERIES // group)
-    split = tokens * heads < 32 and longest > SHORTEST_PART  # too few tasks to keep threads busy
-    room = tokens * query.shape[1] * PARTS * (size + 16) if split else 0
+    rows, group, parts = tokens * query.shape[1], query.shape[1] // heads, ceil_div(longest, PART)
+    tasks = (requests + tokens // (QUERIES // group)) * heads
+    split = tasks < 32 and rows <= 256 and parts > 1  # too few tasks to keep threads busy
+    workspace = query.new_empty(split * rows * parts * (size + 2 * PANEL), dtype=torch.float32)
     names = (f"{a}_antiquant_{b}" for a in ("key", "value") for b in ("scale", "offset"))
     arguments = (
-        query.new_empty(room, dtype=torch.float32), lengths, requests, slots, query, output, group,
-        heads, float(scale), *band[sparse_mode], key, value, *paging,
+        workspace, parts, lengths, requests, query, query_rope, output, group, heads, float(scale),
+        *band[sparse_mode], key, key_rope, value, *paging,
         *(None if (x := options.get(name)) is None else x.contiguous() for name in names),
     )  # fmt: skip
-    paired = (
-        query.dtype == BFLOAT16.staged == torch.bfloat16
-    )  # the CPU multiplies bfloat16 as it is
-    kernel = attention_kernel(size, BFLOAT16 if paired else FLOAT32)
-    for parts in (PARTS, 0) if split else (1,):
-        launch(kernel, slots * heads * max(parts, 1), parts, *arguments)
+    for shares in (SHARES, 0) if split else (1,):
+        launch(kernel, tasks * max(shares, 1), shares, *arguments)
     return output, lse

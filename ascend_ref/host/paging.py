@@ -1,40 +1,44 @@
-# Exported from notebooks/operators/10_attention.md; last synced as 867ee707aadf.
-"""What an attention task sees: its query rows, their band of keys, and where those lie."""
+# Exported from notebooks/operators/10_attention.md; last synced as cb756cd495b6.
+"""Where a task's keys and values lie, and their way from there into the tiles' panels."""
 
 from collections import namedtuple
 from typing import Any
 
+from llvmlite import ir
+
+from ascend_ref.host.cpu import CPU
 from ascend_ref.host.simd import (
+    I32,
     STRIP,
+    Function,
     Pointer,
+    Site,
     Vector,
     inline,
     load,
+    move,
+    nothing,
+    prefetch,
+    primitive,
+    routine,
+    stack,
+    store,
+    view,
 )
-from ascend_ref.host.tiles import PANEL
-from ascend_ref.host.vectors import floats
+from ascend_ref.host.tiles import FLOAT32, PANEL, Layout
+from ascend_ref.host.vectors import floats, splat
 
-QUERIES, KEYS = 192, 64  # query rows of a task, and keys that it takes at a time
-FEW = 64  # the most query rows that a decoding task has
-RUN = KEYS + STRIP  # one row's scores, with room to pad them
-THREE_RUNS, SCORES = 3 * RUN, KEYS * PANEL
-PARTS, SHORTEST_PART = 8, 512  # how a long history is cut up, for threads to share
-FAR, LOWEST = 1 << 29, -1e30  # finite stand-ins for infinity
-
-# One task's view of its request. Row r is query head r % group of token r // group, and that
-# token stands at key `position + r // group`.
-Job = namedtuple("Job", "query out rows group token_stride position length before after scale")
-# One KV head of the cache. `table` is the request's row of the block table, or None.
-Cache = namedtuple("Cache", "data table stride block_size blocks scale offset")
+LANES, SQUARE = CPU.lanes, PANEL * PANEL
+# One KV head of a cache. Its rows are `stride` apart, and only int8 has a scale or an offset.
+Cache = namedtuple("Cache", "data stride scale offset")
 
 
 @inline
-def run_of(table: Pointer, key: int, block_size: int, blocks: int) -> tuple[int, int]:
-    """The cache row of a key, and how many keys follow it without a gap."""
+def row_of(key: int, table: Pointer, block_size: int, blocks: int) -> int:
+    """The cache row of a key. `table` is its request's row of the block table, or None."""
     if table is None:
-        return key, FAR
-    block = min(max(table[key // block_size], 0), blocks - 1)
-    return block * block_size + key % block_size, block_size - key % block_size
+        return key
+    return int(min(max(table[key // block_size], 0), blocks - 1) * block_size + key % block_size)
 
 
 @inline
@@ -48,18 +52,71 @@ def restore(values: Vector, scale: Pointer, offset: Pointer, at: int) -> Vector:
     return result
 
 
-@inline
-def channels(cache: Any, row: Pointer, at: int) -> Vector:
-    return restore(load(row + at, PANEL), cache.scale, cache.offset, at)
+def stager(layout: Layout, size: int, stride: int, gap: int) -> Function:
+    """Rows of `size` go `stride` apart, and each panel's width of a row `gap` after the last."""
+    as_stored = layout.staged.itemsize == 2
+
+    @inline
+    def stage(cache: Any, row: int, count: int, soon: int, out: Pointer) -> None:
+        """Convert `count` rows, and ask memory for as many from the row `soon` on."""
+        source, ahead = cache.data + row * cache.stride, (soon - row) * cache.stride
+        for _ in range(count):
+            for at in range(0, size, STRIP):
+                prefetch(source + (ahead + at))
+            if as_stored:
+                move(out, source, size)
+            else:
+                for at in range(0, size, PANEL):
+                    vector = restore(load(source + at, PANEL), cache.scale, cache.offset, at)
+                    store(out + at // PANEL * gap, vector)
+            source, out = source + cache.stride, out + stride
+
+    return stage
 
 
-@inline
-def place(job: Any, row: int, size: int) -> int:
-    return int(row // job.group * job.token_stride + row % job.group * size)
+@primitive(nothing)
+def transpose(site: Site, source: Any, stride: Any, out: Any) -> None:
+    """A square of 32-bit words, from rows `stride` apart into a panel, in registers."""
+    builder, register, half = site.builder, ir.VectorType(I32, LANES), LANES // 2
+
+    def place(base: Any, words: Any) -> Any:
+        return site.typed(builder.gep(site.typed(base, I32), [words]), register)
+
+    steps = [stride.type(row) for row in range(LANES)]
+    rows = [builder.load(place(source, builder.mul(step, stride)), align=4) for step in steps]
+    zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [site.pick(a, own, b) for a, b in pairs for own in (zipped[:LANES], zipped[LANES:])]
+    for index, row in enumerate(rows):
+        builder.store(row, place(out, I32(index * PANEL)), align=4)
 
 
-@inline
-def seen_by(job: Any, first: int, last: int, start: int, stop: int) -> tuple[int, int]:
-    """The part of a range of keys that any row from `first` to `last` sees."""
-    low, high = job.position + first // job.group, job.position + last // job.group
-    return max(start, low - job.before), min(stop, high + job.after + 1)
+def panel_reader(size: int, rope: int, layout: Layout) -> Function:
+    width, kind = size + rope, layout.name
+    room, words = LANES * width, width // layout.depth
+    stage_key, stage_rope = (stager(layout, own, width, PANEL) for own in (size, rope))
+    stage_value = stager(FLOAT32, size, PANEL, SQUARE)
+
+    @routine
+    def read(
+        pages: Any, caches: Any, edge: int, low: int, high: int, keys: Pointer, values: Pointer
+    ) -> None:
+        """Stage the panel that starts at key `edge`, reading only keys from `low` to `high`."""
+        rows = stack(room, kind)
+        for lane in range(0, PANEL, LANES):
+            first = max(edge + lane, low)
+            count, skip = min(edge + lane + LANES, high) - first, first - edge - lane
+            if count < LANES:  # stale bits would be hidden, but could be slow to multiply
+                for at in range(0, LANES * words, LANES):
+                    store(view(rows, "int32") + at, splat(0, LANES))
+            if count > 0:
+                row = row_of(first, *pages)
+                soon = row_of(min(first + 16, high - 1), *pages)
+                stage_key(caches[0], row, count, soon, rows + skip * width)
+                stage_rope(caches[1], row, count, soon, rows + (skip * width + size))
+                stage_value(caches[2], row, count, soon, values + (lane + skip) * PANEL)
+            for at in range(0, words, LANES):
+                transpose(view(rows, "int32") + at, words, keys + (at * PANEL + lane))
+
+    return read

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/03_attention_rules.md; last synced as c7078b8e0736.
+# Exported from notebooks/operators/03_attention_rules.md; last synced as 43d156eb5dd6.
 """Contracts of the operators that write the paged KV cache and attend over it."""
 
 import inspect
@@ -44,7 +44,7 @@ def npu_scatter_pa_kv_cache(
     unimplemented(
         compress_lens=compress_lens, compress_seq_offsets=compress_seq_offsets, seq_lens=seq_lens
     )
-    require(cache_mode == "Norm", 'pass cache_mode="Norm": the default is the NZ layout')
+    require(cache_mode in (None, "Norm"), 'pass cache_mode="Norm": the default is the NZ layout')
     require(key.dtype in (*FLOATS, torch.int8), "the key is half, float32 or int8")
     for new, cache in ((key, key_cache), (value, value_cache)):
         require(new.dtype == cache.dtype == key.dtype, "rows and caches share a dtype")
@@ -53,8 +53,9 @@ def npu_scatter_pa_kv_cache(
             new.ndim == 3 and cache.shape[2:] == new.shape[1:],
             "rows are [T, Nkv, D] and caches [blocks, block_size, Nkv, D]",
         )
-    require(key.shape == value.shape, "the host implements keys and values of one shape")
-    require(key_cache.shape == value_cache.shape, "the caches have one shape")
+    require(key.shape[:2] == value.shape[:2], "key and value differ only in their head size")
+    require(key_cache.shape[:2] == value_cache.shape[:2], "the caches have the same blocks")
+    require(slot_mapping.is_contiguous(), "slots are contiguous")
     require(slot_mapping.dtype in INDICES, "slots are int32 or int64")
     require(slot_mapping.shape == key.shape[:1], "there is one slot for each token")
     if readable(slot_mapping) and (slots := slot_mapping.tolist()):
@@ -75,7 +76,7 @@ def check_paging(cache: Tensor, table: Tensor, size: int, lengths: Sequence[int]
     require(0 < size <= 1024 and size % 16 == 0, "the block size is a multiple of 16 up to 1024")
     require(width <= 65535, "Nkv * D is at most 65535")
     require(table.dtype == torch.int32 and table.ndim == 2, "the block table is an int32 matrix")
-    require(table.shape[0] >= len(lengths), "the block table has a row for each request")
+    require(table.shape[0] == len(lengths), "the block table has one row for each request")
     require(min(lengths) >= 0, "KV lengths are not negative")
     require(max(lengths) <= table.shape[1] * size, "the block table covers the longest request")
     if not within(table, 0, blocks):  # entries past a request's end may hold anything
@@ -102,6 +103,8 @@ def check_int8(
 ) -> None:
     require(all(scale is not None for scale in scales), "an int8 cache needs both its scales")
     require((offsets[0] is None) == (offsets[1] is None), "offsets come as a pair")
+    for pair in (scales, offsets):
+        require(len({getattr(x, "shape", None) for x in pair}) == 1, "a pair has one shape")
     heads, size = width // query.shape[-1], query.shape[-1]
     for tensor in (*scales, *offsets):
         if tensor is not None:
@@ -110,6 +113,29 @@ def check_int8(
                 tensor.shape in ((1, heads, 1, size), (1, heads, size), (1, width)),
                 "scales and offsets are [1, Nkv, 1, D], [1, Nkv, D] or [1, Nkv * D]",
             )
+
+
+def check_rope(query: Tensor, key: Tensor, kv_heads: int, ropes: Sequence[Tensor | None]) -> None:
+    heads, size = query.shape[1], query.shape[-1]
+    require(size in (128, 512), "with rope inputs the head size is 128 or 512")
+    if size == 512:
+        require(kv_heads == 1, "a head size of 512 has one KV head")
+        require(heads in [1 << n for n in range(8)], "1, 2, 4 ... 128 heads share a size of 512")
+    for main, rope in zip((query, key), ropes, strict=True):
+        require(rope is not None, "`query_rope` and `key_rope` come as a pair")
+        assert rope is not None
+        shape = (*main.shape[:-1], main.shape[-1] // size * 64)
+        require(rope.shape == shape, "a rope input is shaped like its query or key, with D = 64")
+        require(
+            rope.dtype == main.dtype == query.dtype, "rope inputs and key have the query's dtype"
+        )
+        require(rope.is_contiguous(), "rope inputs are contiguous")
+
+
+def check_single_tokens(key: Tensor, longest: int, window: int | None) -> None:
+    require(key.numel() < 2**31, "with one query token a cache has under 2**31 elements")
+    require(longest <= 262144, "with one query token the KV length is at most 262144")
+    require(window is None or longest <= window + 1, "with one query token a band is ignored")
 
 
 @operator(formulas.npu_fused_infer_attention_score, attention.npu_fused_infer_attention_score)
@@ -171,9 +197,15 @@ def npu_fused_infer_attention_score(
     for tensor in (query, key, value):
         require(tensor.is_contiguous(), "query, key and value are contiguous")
     heads, size, kv_heads = query.shape[1], query.shape[-1], num_key_value_heads or num_heads
-    require(size in (64, 128, 192), "the head size is 64, 128 or 192")
     require(0 < heads == num_heads <= 256, "`num_heads` is the query's, and at most 256")
-    require(heads % kv_heads == 0 < heads // kv_heads <= 64, "1 to 64 heads share each KV head")
+    if query_rope is None and key_rope is None:
+        require(size in (64, 128, 192), "the head size is 64, 128 or 192")
+    else:
+        check_rope(query, key, kv_heads, (query_rope, key_rope))
+    most = 128 if size == 512 else 64
+    require(heads % kv_heads == 0 < heads // kv_heads <= most, "1 to 64 heads share each KV head")
+    precisions = (0, 1) if query.dtype == torch.float16 else (0,)
+    require(inner_precise in precisions, "`inner_precise` is 0, or 1 for float16")
 
     lengths = actual_seq_lengths_kv or ()
     require(0 < len(lengths) <= 4096, "`actual_seq_lengths_kv` lists 1 to 4096 requests")
@@ -190,9 +222,13 @@ def npu_fused_infer_attention_score(
     if block_table is None:
         require(key.shape[1:] == (kv_heads, size), "without a block table, keys are [T, Nkv, D]")
         check_totals(lengths, key.shape[0], "actual_seq_lengths_kv")
+        lengths = [stop - start for start, stop in pairwise([0, *lengths])]
     else:
         check_paging(key, block_table, block_size, lengths)
         require(key.shape[2] == kv_heads * size, "the cache is [blocks, block_size, Nkv * D]")
+    if input_layout == "BNSD" or all(b - a <= 1 for a, b in pairwise([0, *totals])):
+        banded = sparse_mode == 4 and query_rope is None
+        check_single_tokens(key, max(lengths), pre_tokens if banded else None)
 
     scales = key_antiquant_scale, value_antiquant_scale
     offsets = key_antiquant_offset, value_antiquant_offset
@@ -211,7 +247,7 @@ UNIMPLEMENTED = [
     *("antiquant_scale", "antiquant_offset"),
     *("antiquant_mode", "key_antiquant_mode", "value_antiquant_mode"),
     *("key_shared_prefix", "value_shared_prefix", "actual_shared_prefix_len"),
-    *("query_rope", "key_rope", "key_rope_antiquant_scale"),
+    "key_rope_antiquant_scale",
 ]
 
 

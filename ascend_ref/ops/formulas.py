@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/02_formulas.md; last synced as 93b35df37ef8.
+# Exported from notebooks/operators/02_formulas.md; last synced as 34405131f3c7.
 """What each operator computes, in plain torch: slow, and the oracle for hosts and cards alike."""
 
 from collections.abc import Sequence
@@ -100,7 +100,7 @@ def npu_fused_infer_attention_score(
     sparse_mode: int = 0,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    def history(name: str, cache: Tensor, request: int) -> Tensor:
+    def history(name: str, cache: Tensor, request: int, size: int = query.shape[-1]) -> Tensor:
         stop = actual_seq_lengths_kv[request]
         if block_table is None:
             rows = cache[actual_seq_lengths_kv[request - 1] if request else 0 : stop]
@@ -111,15 +111,19 @@ def npu_fused_infer_attention_score(
             rows = rows + offset.flatten()
         if (step := options.get(f"{name}_antiquant_scale")) is not None:
             rows = rows * step.flatten()
-        rows = torch.unflatten(rows, 1, (-1, query.shape[-1])).transpose(0, 1)
+        rows = torch.unflatten(rows, 1, (-1, size)).transpose(0, 1)
         return rows.repeat_interleave(query.shape[1] // len(rows), 0)
 
     if input_layout == "BNSD":  # one token a request, and no mask
         actual_seq_lengths, sparse_mode = range(1, len(query) + 1), 0
     tokens = query.flatten(2).float().transpose(0, 1)
     output = torch.zeros_like(tokens)
+    if (rope := options.get("query_rope")) is not None:  # more channels for the scores alone
+        tokens = torch.cat([tokens, rope.flatten(2).float().transpose(0, 1)], -1)
     for request, (start, stop) in enumerate(pairwise([0, *actual_seq_lengths])):
         keys, values = history("key", key, request), history("value", value, request)
+        if rope is not None:
+            keys = torch.cat([keys, history("rope", options["key_rope"], request, 64)], -1)
         seen = visible(stop - start, keys.shape[1], sparse_mode, pre_tokens, next_tokens)
         scores = (tokens[:, start:stop] @ keys.mT * scale).masked_fill(~seen, -torch.inf)
         output[:, start:stop] = scores.softmax(-1).masked_fill(~seen, 0) @ values

@@ -35,6 +35,9 @@ LEGAL = {
         "block_table": ints([0, 1], [0, -1]), "num_heads": 6, "num_key_value_heads": 2,
         "input_layout": "TND", "sparse_mode": 3, "block_size": 16,
     },
+    "npu_transpose_batchmatmul": {
+        "input": half(2, 3, 64), "weight": half(3, 64, 64), "perm_x1": (1, 0, 2),
+    },
     "npu_top_k_top_p": {"logits": half(1, 2000), "k": ints(1024)},
     "draw": {"logits": torch.ones(2, 5), "uniform": torch.zeros(2)},
     "npu_quant_matmul": {
@@ -47,6 +50,13 @@ LEGAL = {
     },
 }  # fmt: skip
 ATTENTION, SCATTER = "npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache"
+LATENT = {
+    "query": half(3, 4, 512), "key": half(2, 16, 512), "value": half(2, 16, 512), "num_heads": 4,
+    "query_rope": half(3, 4, 64), "key_rope": half(2, 16, 64), "num_key_value_heads": 1,
+}  # fmt: skip
+SINGLE = {"query": half(2, 6, 64), "actual_seq_lengths": [1, 2]}
+HUGE = torch.empty(1 << 20, 16, 128, dtype=torch.bfloat16, device="meta")
+WIDE = {"input": half(1, 128, 512), "weight": half(1, 1, 64).expand(128, 512, 64)}
 SPOILED = [
     ("npu_rms_norm", {"gamma": half(7)}, "gamma matches"),
     ("npu_add_rms_norm", {"gamma": torch.ones(8)}, "share a dtype"),
@@ -78,6 +88,21 @@ SPOILED = [
     (ATTENTION, {"actual_seq_lengths_kv": [32, 17]}, "block ids"),
     (ATTENTION, {"actual_seq_lengths_kv": [32]}, "each request"),
     (ATTENTION, {"block_table": ints([0, 1], [0, 1]).long()}, "int32"),
+    (ATTENTION, {"block_table": ints([0, 1], [0, 1], [0, 1])}, "one row for each"),
+    (ATTENTION, {"inner_precise": 1}, "inner_precise"),
+    (ATTENTION, SINGLE | {"sparse_mode": 4, "pre_tokens": 30}, "band is ignored"),
+    (ATTENTION, SINGLE | {"key": HUGE, "value": HUGE}, "elements"),
+    (ATTENTION, {"query_rope": half(3, 6, 64)}, "128 or 512"),
+    (ATTENTION, LATENT | {"key_rope": None}, "as a pair"),
+    (ATTENTION, LATENT | {"query_rope": None, "key_rope": None}, "64, 128 or 192"),
+    (ATTENTION, LATENT | {"query_rope": half(3, 4, 32)}, "D = 64"),
+    (ATTENTION, LATENT | {"query_rope": half(3, 4, 192)[..., 128:]}, "rope inputs are contiguous"),
+    (ATTENTION, LATENT | {"query": half(3, 6, 512), "num_heads": 6}, "128 heads"),
+    (ATTENTION, LATENT | {"num_key_value_heads": 2}, "one KV head"),
+    ("npu_transpose_batchmatmul", {"perm_y": (0, 1, 2)}, "perm_y"),
+    ("npu_transpose_batchmatmul", {"perm_x1": None}, "share B and K"),
+    ("npu_transpose_batchmatmul", WIDE, "at most 65535"),
+    (SCATTER, {"slot_mapping": ints(0, 1, 2, 3)[::2]}, "slots are contiguous"),
     (ATTENTION, {"block_size": 32}, "block_size"),
     (ATTENTION, {"atten_mask": None}, "triangle"),
     (ATTENTION, {"atten_mask": MASK[:5, :9]}, "2048 x 2048"),

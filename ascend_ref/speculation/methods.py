@@ -1,4 +1,4 @@
-# Exported from notebooks/features/03_speculation.md; last synced as cca2012a6a16.
+# Exported from notebooks/features/03_speculation.md; last synced as 99d1c1a630f9.
 """The speculative methods that are built, and the options that each one honours."""
 
 from dataclasses import fields
@@ -39,6 +39,7 @@ METHODS = {
     "draft_model": Method("models.DraftModel", (*CHECKPOINT, "quantization")),
     "eagle": Method("models.Eagle", CHECKPOINT),
     "eagle3": Method("models.Eagle", CHECKPOINT),
+    "mtp": Method("predictor.Predictor", (*CHECKPOINT, "quantization")),
 }
 
 
@@ -64,7 +65,38 @@ def refusals(config: VllmConfig) -> list[str]:
         problems.append("speculative_config.enforce_eager cannot be off while the target's is on")
     if name.startswith("eagle") and options.draft_model_config.quantization:
         problems.append("speculative_config.model is a quantized EAGLE head, which is not built")
-    return problems
+    return problems + [problem for problem, found in conflicts(config).items() if found]
+
+
+def conflicts(config: VllmConfig) -> dict[str, object]:
+    """What speculation cannot be combined with, and whether this engine asks for it."""
+    options, target, parallel = (
+        config.speculative_config,
+        config.model_config,
+        config.parallel_config,
+    )
+    assert options is not None
+    name, draft = options.method, options.draft_model_config
+    modelled, predictor = "draft_load_config" in METHODS[str(name)].options, name == "mtp"
+    return {
+        "speculation is not built for pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        f"{name} is not built for data parallelism over a mixture of experts": (
+            modelled and parallel.data_parallel_size > 1 and (target.is_moe or draft.is_moe)
+        ),
+        f"{name} cannot see images: use ngram or suffix, or pass --language-model-only": (
+            modelled and target.supports_multimodal_inputs
+        ),
+        f"{name} is not built for multimodal RoPE": modelled and draft.uses_mrope,
+        "mtp is built only for DeepSeek-V3's predictor": (
+            predictor and draft.architecture != "DeepSeekMTPModel"
+        ),
+        "mtp needs a checkpoint whose num_nextn_predict_layers is 1": (
+            predictor and getattr(draft.hf_config, "num_nextn_predict_layers", 0) != 1
+        ),
+        "speculative_config.quantization must be the target's with mtp": (
+            predictor and options.quantization not in (None, target.quantization)
+        ),
+    }
 
 
 def load_drafter(config: VllmConfig, device: Device, target: nn.Module) -> "Drafter | None":

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/06_batches.md; last synced as 752abdbf6196.
+# Exported from notebooks/engine/06_batches.md; last synced as 81b5ad5b208d.
 """What the worker remembers of each request. The scheduler sends only changes."""
 
 import random
@@ -62,6 +62,11 @@ class Row(NamedTuple):
         return self.position + 1 - self.request.prompt_length
 
 
+def departed(schedule: SchedulerOutput) -> set[str]:
+    """The requests that have finished, were aborted, or were preempted."""
+    return schedule.finished_req_ids.union(schedule.preempted_req_ids or ())
+
+
 class Requests(dict[str, Request]):
     def __init__(self, seed: int) -> None:
         self.seeds = random.Random(seed)
@@ -73,7 +78,7 @@ class Requests(dict[str, Request]):
 
     def follow(self, schedule: SchedulerOutput) -> None:
         """Apply the scheduler's changes. A preempted request comes back as a new one."""
-        for request_id in schedule.finished_req_ids.union(schedule.preempted_req_ids or ()):
+        for request_id in departed(schedule):
             self.pop(request_id, None)
         for new in schedule.scheduled_new_reqs:
             params = new.sampling_params or SamplingParams()

@@ -1,4 +1,4 @@
-# Exported from notebooks/models/04_pooling.md; last synced as f295e771d3be.
+# Exported from notebooks/models/04_pooling.md; last synced as 13827a41d3bf.
 """A runner for models that answer with vectors or scores instead of tokens."""
 
 import inspect
@@ -16,7 +16,7 @@ from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.layers.attention import PagedAttention
-from ascend_ref.requests import Share
+from ascend_ref.requests import Share, departed
 from ascend_ref.runner.runner import Runner
 from ascend_ref.runner.side import Side
 
@@ -54,7 +54,7 @@ class PoolingRunner(Runner):
 
     def follow(self, schedule: SchedulerOutput) -> list[Share]:
         self.late.on_requests_finished(schedule.finished_req_ids)
-        for request_id in schedule.finished_req_ids.union(schedule.preempted_req_ids or ()):
+        for request_id in departed(schedule):
             self.states.pop(request_id, None)
         for new in schedule.scheduled_new_reqs:
             params = cast(PoolingParams, new.pooling_params)

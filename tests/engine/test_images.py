@@ -59,7 +59,9 @@ def test_preemption_and_speculation_with_images():
     tight = {"num_gpu_blocks_override": 4, "max_model_len": 256, "disable_log_stats": False}
     ngram |= {"prompt_lookup_max": 2}
     llm = engine(tiny_vision_model("qwen2_vl"), speculative_config=ngram, **OPTIONS, **tight)
-    cases = [(letter * 85 + "<image>", [image]) for letter, image in zip("abc", (A, B, A), strict=True)]
+    cases = [
+        (letter * 85 + "<image>", [image]) for letter, image in zip("abc", (A, B, A), strict=True)
+    ]
     check_pictures(llm, cases, greedy(40))
     assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions") > 0
 

@@ -116,7 +116,9 @@ def test_the_server_embeds_and_reranks():
     with serve(MINILM, few) as client:
         with pytest.raises(openai.BadRequestError):
             client.embeddings.create(model="model", input="word " * 1000)
-        served = [row.embedding for row in client.embeddings.create(model="model", input=TEXTS).data]
+        served = [
+            row.embedding for row in client.embeddings.create(model="model", input=TEXTS).data
+        ]
     llm = engine(MINILM, **FEW_GRAPHS)
     offline = [output.outputs.embedding for output in llm.embed(TEXTS, use_tqdm=False)]
     assert torch.cosine_similarity(torch.tensor(served), torch.tensor(offline)).min() > 0.999

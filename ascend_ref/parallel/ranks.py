@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/01_tensor_parallelism.md; last synced as 2b111474f337.
+# Exported from notebooks/scaling/01_tensor_parallelism.md; last synced as e56635e88c65.
 """Give a worker its device, and introduce it to the other ranks."""
 
 import atexit
@@ -71,6 +71,8 @@ def join(
     init_distributed_environment(
         config.world_size, rank, address, index, device.collectives, timeout
     )
+    if config.is_moe_model:  # an earlier engine in this process may have made no group for experts
+        destroy_model_parallel()
     ensure_model_parallel_initialized(config.tensor_parallel_size, config.pipeline_parallel_size)
     # These must run before torch_npu's exit hook, which destroys the groups behind vLLM's back.
     atexit.register(destroy_distributed_environment)

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as c7b0dc70f8d3.
+# Exported from notebooks/engine/03_options.md; last synced as 84ae77ca0bb8.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -23,6 +23,7 @@ from vllm.sampling_params import SamplingParams
 from ascend_ref import reproducible
 from ascend_ref.compat import is_runtime_default
 from ascend_ref.controls import settings
+from ascend_ref.models import latent_limits
 from ascend_ref.sampling.rules import check_bans
 from ascend_ref.speculation import methods
 
@@ -204,6 +205,7 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
     problems += [f"{name}: {NOT_BUILT}" for name in UNSUPPORTED_VARIABLES if getattr(envs, name)]
     if getattr(config, "model_share_config", None):
         problems.append(f"model_share_config: {NOT_BUILT}")
+    problems += [row for model in models for row in latent_limits.refusals(model, config)]
     problems += methods.refusals(config)
     if problems:
         raise ValueError("ascend_ref cannot honour this configuration:\n- " + "\n- ".join(problems))

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as fc78b3c096ac.
+# Exported from notebooks/engine/08_worker.md; last synced as 350056dc471f.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 from typing import cast
@@ -21,7 +21,7 @@ from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.layers.linear import pack_weights
 from ascend_ref.lora.files import Reader
 from ascend_ref.lora.library import Library
-from ascend_ref.models import images, pooling, windows
+from ascend_ref.models import images, latent, pooling, windows  # noqa: F401  # `latent` registers
 from ascend_ref.parallel import ranks
 from ascend_ref.quantization.loading import load_model
 from ascend_ref.runner import kv_cache

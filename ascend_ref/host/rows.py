@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/07_rows.md; last synced as b788cf4a2b71.
+# Exported from notebooks/operators/07_rows.md; last synced as 566789616431.
 """Operators that treat each token's row by itself: norms, SwiGLU, rotation, the cache write."""
 
 import math
@@ -124,13 +124,13 @@ def npu_mrope(
 @Kernel
 def scatter_rows(
     task: int, each: int, rows: int, width: int, key: Pointer, value: Pointer,
-    key_cache: Pointer, value_cache: Pointer, slots: Pointer, capacity: int,
+    key_cache: Pointer, value_cache: Pointer, slots: Pointer, capacity: int, value_width: int,
 ) -> None:  # fmt: skip
     for row in rows_of(task, each, rows):
         slot = slots[row]
         if 0 <= slot < capacity:  # a replayed graph has had no contract check
             move(key_cache + slot * width, key + row * width, width)
-            move(value_cache + slot * width, value + row * width, width)
+            move(value_cache + slot * value_width, value + row * value_width, value_width)
 
 
 def npu_scatter_pa_kv_cache(
@@ -144,4 +144,5 @@ def npu_scatter_pa_kv_cache(
     blocks, block_size, heads, size = key_cache.shape
     tasks, slots = share(key.shape[0], heads * size), slot_mapping.contiguous()
     tensors = key, value, key_cache, value_cache
-    launch(scatter_rows, *tasks, heads * size, *tensors, slots, blocks * block_size)
+    capacity, value_width = blocks * block_size, heads * value.shape[2]
+    launch(scatter_rows, *tasks, heads * size, *tensors, slots, capacity, value_width)

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 7858cc9af1b5.
+# Exported from notebooks/operators/01_contracts.md; last synced as 045f0ca1f65c.
 """Every operator the backend calls, under torch_npu's name and signature, on any device."""
 
 from ascend_ref.ops.attention import (
@@ -6,6 +6,7 @@ from ascend_ref.ops.attention import (
     npu_fused_infer_attention_score_out,
     npu_scatter_pa_kv_cache,
 )
+from ascend_ref.ops.heads import npu_transpose_batchmatmul
 from ascend_ref.ops.layers import (
     ND,
     NZ,
@@ -37,5 +38,6 @@ __all__ = [
     "npu_dynamic_quant", "npu_format_cast", "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_out", "npu_mrope", "npu_quant_matmul", "npu_quantize",
     "npu_rms_norm", "npu_scatter_pa_kv_cache", "npu_swiglu", "npu_top_k_top_p",
-    "npu_trans_quant_param", "npu_weight_quant_batchmatmul", "pack_quantized",
+    "npu_trans_quant_param", "npu_transpose_batchmatmul",
+    "npu_weight_quant_batchmatmul", "pack_quantized",
 ]  # fmt: skip

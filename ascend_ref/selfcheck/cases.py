@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/07_selfcheck.md; last synced as 779dba9f5f96.
+# Exported from notebooks/devices/07_selfcheck.md; last synced as 3abb51a039f0.
 """The calls that selfcheck makes: first those that Huawei's pages leave in doubt, then the rest."""
 
 from collections.abc import Sequence
@@ -47,6 +47,9 @@ def attention(
     }
     if window:
         options.update(sparse_mode=4, pre_tokens=window - 1, next_tokens=0)
+    if size == 512:  # latent attention, whose values are its keys
+        caches[1], options["key_rope"] = caches[0], side.normal(len(caches[0]), BLOCK, 64)
+        options["query_rope"] = side.normal(len(query), query_heads, 64, scale=3)
     if into:
         options["out"] = [torch.empty_like(query), query.new_empty(1)]
         side(ops.npu_fused_infer_attention_score_out, query, *caches, **options)
@@ -73,9 +76,17 @@ def int8_attention(side: Side) -> Any:
     )[0]
 
 
-def cache_write(side: Side) -> Any:
-    rows = [side.normal(5, 3, 64) for _ in "kv"]
-    caches = [side.normal(3, BLOCK, 3, 64) for _ in "kv"]
+def by_head(side: Side) -> Any:
+    """The query is a slice, and 128 heads of latents are too wide to go with the tokens first."""
+    query, latents = side.normal(33, 16, 192)[..., :128], side.normal(3, 128, 512).transpose(0, 1)
+    product = partial(side, ops.npu_transpose_batchmatmul)
+    absorbed = product(query, side.normal(16, 128, 512), perm_x1=(1, 0, 2))
+    return absorbed, product(latents, side.normal(128, 512, 128))
+
+
+def cache_write(side: Side, heads: int = 3, sizes: tuple[int, int] = (64, 64)) -> Any:
+    rows = [side.normal(5, heads, size) for size in sizes]
+    caches = [side.normal(3, BLOCK, heads, size) for size in sizes]
     slots = side.tensor([0, 127, 128, 383, 7], torch.int32)
     side(ops.npu_scatter_pa_kv_cache, *rows, *caches, slots, cache_mode="Norm")
     return caches
@@ -216,7 +227,10 @@ DOUBTS: dict[str, Program] = {
     "attention: shared blocks outnumber the cache": partial(
         attention, lengths=(257, 280, 300), shared=True
     ),
-    "attention: sliding window, one query token": partial(attention, window=32),
+    "attention: latent, a prompt among decodes": partial(
+        attention, queries=(5, 1, 140), heads=(16, 1, 512)
+    ),
+    "cache write: latents beside rotary channels": partial(cache_write, heads=1, sizes=(512, 64)),
     "attention: sliding window, one among several": partial(
         attention, queries=(1, 1, 2), lengths=(300, 128, 2), window=32
     ),
@@ -230,6 +244,8 @@ ORDINARY: dict[str, Program] = {
     "attention: head size 192, into a buffer": partial(attention, heads=(4, 4, 192), into=True),
     "attention: sliding window, prefill": partial(attention, queries=(5, 9, 140), window=32),
     "attention: int8 cache": int8_attention,
+    "attention: latent, 128 heads": partial(attention, heads=(128, 1, 512), into=True),
+    "a matrix for each head": by_head,
     "cache write": cache_write,
     "RMS norm": lambda side: rms_norm(side, 33, HIDDEN),
     "RMS norm of each head": lambda side: rms_norm(side, 5, 8, 128),

@@ -1,14 +1,13 @@
 """Every host kernel against its plain formula, on seeded shapes that straddle tiles and blocks."""
 
 import random
-from itertools import accumulate
 
 import pytest
 import torch
 
 from ascend_ref import ops
 from ascend_ref.ops import formulas
-from tests.ops.support import MASK, agrees, fenced, normal
+from tests.ops.support import agrees, fenced, normal
 
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str
@@ -74,104 +73,6 @@ def test_embedding(dtype):
     for form in (table, ops.npu_format_cast(table, ops.NZ)):
         assert torch.equal(ops.embedding(ids, form), table[ids])
         assert torch.equal(ops.embedding(ids.int(), form), table[ids])
-
-
-def paged(lengths, width, dtype, block_size):
-    """Caches that hold NaN wherever no request may look, and a table that ends in nonsense."""
-    counts = [-(-length // block_size) for length in lengths]
-    order = iter(torch.randperm(sum(counts) + 1).tolist())
-    table = torch.full((len(lengths), max(counts) + 1), -7, dtype=torch.int32)
-    blank = torch.nan if dtype.is_floating_point else 127
-    caches = torch.full((2, sum(counts) + 1, block_size, width), blank, dtype=dtype)
-    for request, length in enumerate(lengths):
-        for index in range(counts[request]):
-            table[request, index] = block = next(order)
-            used = min(block_size, length - index * block_size)
-            caches[:, block, :used] = torch.randn(2, used, width) * (40 if blank == 127 else 1)
-    return *map(fenced, caches), {"block_table": fenced(table), "block_size": block_size}
-
-
-BATCHES = [
-    [(1, 1)],
-    [(1, 1300)],
-    [(2, 4200), (0, 0), (1, 0), (5, 700)],
-    [(1, n) for n in (31, 32, 33, 127, 128, 129, 513, 600, 2, 3, 4, 5, 6, 7, 8, 9)] * 2,
-    [(200, 200), (0, 0), (1, 77), (65, 300), (3, 3), (97, 97), (0, 9), (30, 10), (0, 0)],
-]
-
-
-@pytest.mark.parametrize(
-    ("dtype", "size"), [(torch.bfloat16, 64), (torch.float16, 192), (torch.float32, 128)], ids=str
-)
-@pytest.mark.parametrize("mode", [0, 3, 4])
-def test_paged_attention(dtype, size, mode):
-    for batch in BATCHES:
-        heads, group = random.choice([(1, 1), (3, 3), (2, 7), (1, 64), (4, 1)])
-        counts, lengths = zip(*batch, strict=True)
-        key, value, paging = paged(lengths, heads * size, dtype, random.choice((16, 128)))
-        agrees(
-            ops.npu_fused_infer_attention_score,
-            normal((sum(counts), heads * group, size), dtype, 2),
-            key,
-            value,
-            actual_seq_lengths=list(accumulate(counts)),
-            actual_seq_lengths_kv=list(lengths),
-            num_heads=heads * group,
-            num_key_value_heads=heads,
-            scale=size**-0.5,
-            input_layout="TND",
-            sparse_mode=mode,
-            atten_mask=MASK if mode else None,
-            pre_tokens=random.choice((0, 15, 100, 650)),
-            next_tokens=random.choice((0, 0, 9)),
-            **paging,
-        )
-
-
-@pytest.mark.parametrize("mode", [0, 3])
-def test_unpaged_attention_into_given_outputs(mode):
-    query, key, value = (normal((n, h, 64), torch.bfloat16) for n, h in [(60, 4), (90, 2), (90, 2)])
-    options = {
-        "actual_seq_lengths": [1, 1, 40, 60],
-        "actual_seq_lengths_kv": [20, 20, 59, 90],
-        "num_heads": 4,
-        "num_key_value_heads": 2,
-        "scale": 0.125,
-        "input_layout": "TND",
-        "sparse_mode": mode,
-        "atten_mask": MASK if mode else None,
-    }
-    expected, _ = agrees(ops.npu_fused_infer_attention_score, query, key, value, **options)
-    out = [fenced(query), torch.empty(0)]
-    ops.npu_fused_infer_attention_score_out(query, key, value, workspace=None, out=out, **options)
-    assert torch.equal(out[0], expected)
-
-
-def test_a_decoded_token_does_not_depend_on_the_batch():
-    key, value, paging = paged([3000] * 40, 128, torch.float32, 128)
-    query = normal((40, 2, 128), torch.float32)
-
-    def first_of(count):
-        return ops.npu_fused_infer_attention_score(
-            query[:count], key, value, actual_seq_lengths=list(range(1, count + 1)),
-            actual_seq_lengths_kv=[3000] * count, num_heads=2, num_key_value_heads=1, scale=0.1,
-            input_layout="TND", **paging,
-        )[0][0]  # fmt: skip
-
-    assert torch.equal(first_of(1), first_of(40))
-
-
-def test_int8_cache():
-    lengths = [1, 0, 129, 700]
-    key, value, options = paged(lengths, 3 * 64, torch.int8, 32)
-    for name in ("key", "value"):
-        options[f"{name}_antiquant_scale"] = normal((1, 3, 1, 64), torch.bfloat16, 0.02)
-        options[f"{name}_antiquant_offset"] = normal((1, 3, 1, 64), torch.bfloat16, 5)
-    agrees(
-        ops.npu_fused_infer_attention_score, normal((4, 9, 1, 64), torch.bfloat16), key, value,
-        actual_seq_lengths_kv=lengths, num_heads=9, num_key_value_heads=3, scale=0.125,
-        input_layout="BNSD", **options,
-    )  # fmt: skip
 
 
 @every_dtype

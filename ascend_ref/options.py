@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 84ae77ca0bb8.
+# Exported from notebooks/engine/03_options.md; last synced as 038c7a3a07aa.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 import math
@@ -24,6 +24,7 @@ from ascend_ref import reproducible
 from ascend_ref.compat import is_runtime_default
 from ascend_ref.controls import settings
 from ascend_ref.models import latent_limits
+from ascend_ref.parallel import options as parallel
 from ascend_ref.sampling.rules import check_bans
 from ascend_ref.speculation import methods
 
@@ -32,6 +33,7 @@ FUSIONS = [field.name for field in fields(PassConfig) if "fus" in field.name and
 
 
 def set_defaults(config: VllmConfig) -> None:
+    parallel.set_defaults(config)
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "ascend_ref.controls.worker.ControlledWorker"
     if not config.cache_config.user_specified_block_size:
@@ -206,7 +208,7 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
     if getattr(config, "model_share_config", None):
         problems.append(f"model_share_config: {NOT_BUILT}")
     problems += [row for model in models for row in latent_limits.refusals(model, config)]
-    problems += methods.refusals(config)
+    problems += methods.refusals(config) + parallel.refusals(config)
     if problems:
         raise ValueError("ascend_ref cannot honour this configuration:\n- " + "\n- ".join(problems))
 

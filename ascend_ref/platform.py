@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as 5113104461b5.
+# Exported from notebooks/engine/02_plugin.md; last synced as eff473defc63.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "ascend_ref.parallel.collectives.Communicator"
+        return "ascend_ref.parallel.dispatch.Communicator"
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:

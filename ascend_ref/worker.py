@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 350056dc471f.
+# Exported from notebooks/engine/08_worker.md; last synced as 352fddb0d43b.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 from typing import cast
@@ -22,7 +22,7 @@ from ascend_ref.layers.linear import pack_weights
 from ascend_ref.lora.files import Reader
 from ascend_ref.lora.library import Library
 from ascend_ref.models import images, latent, pooling, windows  # noqa: F401  # `latent` registers
-from ascend_ref.parallel import ranks
+from ascend_ref.parallel import lockstep, pipeline, ranks
 from ascend_ref.quantization.loading import load_model
 from ascend_ref.runner import kv_cache
 from ascend_ref.runner.runner import Runner
@@ -34,9 +34,13 @@ from ascend_ref.speculation.speculator import Speculator
 class Worker(WorkerBase):
     def init_device(self) -> None:
         self.hardware = current_device()
-        address = self.distributed_init_method
-        ranks.join(self.parallel_config, self.hardware, self.rank, self.local_rank, address)
-        self.device = torch.device(self.hardware.type)
+        self.device = ranks.join(
+            self.parallel_config,
+            self.hardware,
+            self.rank,
+            self.local_rank,
+            self.distributed_init_method,
+        )
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
@@ -48,8 +52,8 @@ class Worker(WorkerBase):
             models = nn.ModuleList([model, *(drafter.models if drafter else ())])
             pack_weights(models, self.hardware)
             kind = pooling.PoolingRunner if config.model_config.runner_type == "pooling" else Runner
-            self.runner = kind(config, self.hardware, model, self.attention)
-            self.runner.sides += images.sides(self.runner)
+            self.runner = pipeline.stage_of(kind)(config, self.hardware, model, self.attention)
+            self.runner.sides += images.sides(self.runner) + pipeline.sides(self.runner)
         self.speculator = drafter and Speculator(config, self.runner, drafter)
         router = self.runner.router
         reader = Reader(model, router.sites, config.lora_config or LoRAConfig())
@@ -118,6 +122,9 @@ class Worker(WorkerBase):
         if self.speculator:
             self.speculator.propose(step)
         return self.library.report(step)
+
+    def execute_dummy_batch(self) -> None:
+        lockstep.idle(self.runner.forward)
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         return self.speculator.drafts() if self.speculator else None

@@ -1,4 +1,4 @@
-# Exported from notebooks/models/05_images.md; last synced as dcad41e5958c.
+# Exported from notebooks/models/05_images.md; last synced as 688bd658f480.
 """The side inputs of a model that reads images."""
 
 from dataclasses import replace
@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
@@ -126,5 +127,6 @@ class GridPositions(Side):
 
 def sides(runner: Runner) -> list[Side]:
     model = runner.config.model_config
-    needed = {Images: model.supports_multimodal_inputs, GridPositions: model.uses_mrope}
+    embeds = model.supports_multimodal_inputs and get_pp_group().is_first_rank
+    needed = {Images: embeds, GridPositions: model.uses_mrope}
     return [kind(runner) for kind, wanted in needed.items() if wanted]

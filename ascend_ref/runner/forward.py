@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/02_graphs.md; last synced as fe43759c44f9.
+# Exported from notebooks/devices/02_graphs.md; last synced as 20b249b9aaa7.
 """Run one model over a batch: from a graph if one fits, and eagerly otherwise."""
 
 from array import array
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import create_forward_context, override_forward_context
 
 from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Staged, Transfer
@@ -121,7 +121,9 @@ class Forward:
         size = batch.size
         sources, positions = self.inputs[self.base + size :][: 2 * size].view(2, size)
         ids = self.inputs.index_select(0, sources)
-        with set_forward_context(self.paging(batch, attend), self.config, num_tokens=size):
+        with override_forward_context(
+            create_forward_context(self.paging(batch, attend), self.config)
+        ):
             return Output(ids, self.model(ids, positions))
 
     def dummy(self, tokens: int) -> list[Span]:

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/07_runner.md; last synced as f99a5f42547c.
+# Exported from notebooks/engine/07_runner.md; last synced as e2a89b9406ab.
 """The loop of one step: follow the scheduler, launch the model, sample."""
 
 from array import array
@@ -17,9 +17,10 @@ from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.lora.router import Router
+from ascend_ref.parallel.lockstep import forward_for
 from ascend_ref.requests import Requests, Row, Share, in_flight
 from ascend_ref.runner.batch import Span
-from ascend_ref.runner.forward import Forward, Output, Prepared
+from ascend_ref.runner.forward import Output, Prepared
 from ascend_ref.runner.side import Side
 from ascend_ref.runner.step import Step
 from ascend_ref.sampling.grammar import apply_grammar
@@ -43,8 +44,10 @@ class Runner:
         self, config: VllmConfig, device: Device, model: Any, layers: list[PagedAttention]
     ) -> None:
         self.config, self.device, self.model = config, device, model
-        self.requests = Requests(config.model_config.seed)
-        self.forward = Forward(config, device, self.call_model, layers)
+        self.requests = Requests(
+            config.model_config.seed + config.parallel_config.data_parallel_index
+        )
+        self.forward = forward_for(config)(config, device, self.call_model, layers)
         self.router = Router(config, device, model)  # of LoRA adapters
         self.sampler = Sampler(config, device)
         self.sides: list[Side] = []
@@ -55,7 +58,7 @@ class Runner:
         arguments = {"input_ids": ids, "positions": positions, "inputs_embeds": None}
         for side in self.sides:
             side.supply(arguments)
-        hidden: Tensor = self.model(intermediate_tensors=None, **arguments)
+        hidden: Tensor = self.model(**{"intermediate_tensors": None, **arguments})
         return hidden
 
     def settle(self, keep: int) -> None:

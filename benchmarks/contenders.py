@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from benchmarks.models import FOLDERS
 from benchmarks.peers import LLAMA_CPP, VLLM_CPU
-from benchmarks.workloads import LARGER_MODEL, LORA_RANK, MODEL
+from benchmarks.workloads import EMBEDDER, LARGER_MODEL, LORA_RANK, MODEL
 from tools.environment import IN_PROCESS
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -24,10 +25,11 @@ class Contender:
     variables: dict[str, str] = field(default_factory=dict)
     home: Path = Path(sys.prefix)  # the environment it runs in
     preload: tuple[str, ...] = ()  # libraries, by path in `home` or by system name
+    cold: bool = False  # it starts with no cache of compiled code
 
     @property
     def is_peer(self) -> bool:
-        return self.home != Path(sys.prefix)
+        return self.home != Path(sys.prefix) or self.worker == "reference"
 
     def preloaded(self) -> str:
         paths = []
@@ -43,8 +45,8 @@ ENGINE = {
     "model": MODEL,
     "dtype": "bfloat16",
     "enable_prefix_caching": False,
-    "max_model_len": 2304,
-    "max_num_seqs": 32,
+    "max_model_len": 8192,
+    "max_num_seqs": 128,
 }
 
 
@@ -86,21 +88,49 @@ CONTENDERS = {
     "w8a8": ours("W8A8", quantization="w8a8_dynamic"),
     "w8a16": ours("W8A16", quantization="w8a16"),
     "w4a16": ours("W4A16", quantization="w4a16"),
+    "first": replace(ours("bf16, first start"), cold=True),
     "vllm-cpu": vllm_cpu("bfloat16" if HAS_BF16 else "float32"),
     "vllm-cpu-bf16": vllm_cpu("bfloat16"),
     "llama.cpp": llama_cpp("BF16" if HAS_BF16 else "F16"),
     "llama.cpp-bf16": llama_cpp("BF16"),
     "llama.cpp-q8": llama_cpp("Q8_0"),
-    "limit": Contender("bf16 limit", "limit", {"model": MODEL}),
-    "lora": ours("LoRA", enable_lora=True, max_lora_rank=LORA_RANK, max_loras=4),
-    "ngram": ours("ngram", **speculating("ngram", prompt_lookup_min=2, prompt_lookup_max=5)),
-    # A memory of earlier requests would draft each round from the one before.
-    "suffix": ours("suffix", **speculating("suffix", suffix_decoding_max_cached_requests=0)),
-    "360m": ours("360M", model=LARGER_MODEL),
-    "draft": ours(
-        "360M, drafted by 135M",
-        model=LARGER_MODEL,
-        **speculating("draft_model", model=MODEL, num_speculative_tokens=3),
+    "transformers": Contender("transformers", "reference", {"model": MODEL}),
+    "imports": Contender(
+        "Importing vLLM, loading in transformers",
+        "reference",
+        {"model": MODEL, "imports": "vllm.entrypoints.llm"},
     ),
+    "limit": Contender("bf16 limit", "limit", {"model": MODEL}),
 }
-CONTENDERS |= {f"serve-{name}": served(CONTENDERS[name]) for name in ("bf16", "w8a8", "vllm-cpu")}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "eager": {"enforce_eager": True},
+    "float16": {"dtype": "float16"},
+    "w8a16": {"quantization": "w8a16"},
+    "w4a16": {"quantization": "w4a16"},
+    "lora": {"enable_lora": True, "max_lora_rank": LORA_RANK, "max_loras": 4},
+    "ngram": speculating("ngram", prompt_lookup_min=2, prompt_lookup_max=5),
+    # A memory of earlier requests would draft each round from the one before.
+    "suffix": speculating("suffix", suffix_decoding_max_cached_requests=0),
+    "draft": speculating("draft_model", model=MODEL, num_speculative_tokens=3),
+    "360m": {"model": LARGER_MODEL},
+    "embeddings": {"model": EMBEDDER, "max_model_len": 256},
+    **{name: {"model": folder} for name, folder in FOLDERS.items()},
+}
+CHANGES = {
+    "served": served,
+    "profiled": lambda c: replace(c, worker="profile"),
+    "invariant": lambda c: replace(c, variables=c.variables | {"VLLM_BATCH_INVARIANT": "1"}),
+}
+
+
+def contender(name: str) -> Contender:
+    """A name is one of `CONTENDERS`, and any of the other two tables', as in `w8a8+360m+eager`."""
+    base, *extras = name.split("+")
+    if base not in CONTENDERS or set(extras) - {*OPTIONS, *CHANGES}:
+        known = f"{', '.join(CONTENDERS)}, with any of +{', +'.join([*OPTIONS, *CHANGES])}"
+        raise SystemExit(f"no contender {name}; there are {known}")
+    found = CONTENDERS[base]
+    for extra in extras:
+        options = found.options | OPTIONS.get(extra, {})
+        found = CHANGES[extra](found) if extra in CHANGES else replace(found, options=options)
+    return found

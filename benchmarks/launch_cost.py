@@ -15,9 +15,11 @@ from itertools import count, product
 from typing import Any
 
 from ascend_ref import emulator
+from benchmarks import report
+from benchmarks.harness import hardware
+from benchmarks.workloads import MODEL
 from tools.environment import IN_PROCESS, LOOPBACK, QUIET
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHES = (1, 32)
 SETTLING = 10  # steps that hold the prefill, or come too soon after it
 REQUEST_IDS = map(str, count())
@@ -57,6 +59,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns that each row takes")
     parser.add_argument("--steps", type=int, default=200, help="timed steps in a turn")
     parser.add_argument("--sample", action="store_true", help="temperature 0.8 and top-p 0.9")
+    parser.add_argument("--publish", action="store_true", help="put the table in the docs")
     options = parser.parse_args()
     if options.rounds < 1 or not 1 <= options.steps <= 480:
         parser.error("a run needs at least one round, of 1 to 480 steps")
@@ -76,10 +79,15 @@ def main() -> None:
             engine.engine_core.shutdown()
 
     columns = "launches", "updates", "replays", "uploads", "downloads", "waits"
-    print("| mode | batch | ms a step | " + " | ".join(columns) + " |\n" + "| --- " * 9 + "|")
-    for (mode, batch), samples in times.items():
-        totals = " | ".join(str(getattr(counts[mode, batch], name)) for name in columns)
-        print(f"| {mode} | {batch} | {statistics.median(samples) * 1e3:.2f} | {totals} |")
+    rows = [
+        [mode, str(batch), f"{statistics.median(samples) * 1e3:.2f}"]
+        + [str(getattr(counts[mode, batch], name)) for name in columns]
+        for (mode, batch), samples in times.items()
+    ]
+    table = report.markdown(["mode", "batch", "ms a step", *columns], rows)
+    print(table)
+    if options.publish:
+        report.place("launch", f"{table}\n\nMedians of {options.rounds} rounds on {hardware()}.")
 
 
 if __name__ == "__main__":

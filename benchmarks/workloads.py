@@ -6,7 +6,9 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 LORA_RANK = 16
+PICTURE = "<|vision_start|><|image_pad|><|vision_end|>What is this?"
 
 
 @dataclass(frozen=True)
@@ -15,16 +17,19 @@ class Workload:
 
     batch: int
     prompt_tokens: int  # of random tokens, unless there is `text`
-    new_tokens: int
+    new_tokens: int  # none, for embeddings
     sampling: dict[str, Any] = field(default_factory=dict)  # greedy when empty
     text: str = ""
     schema: dict[str, Any] | None = None
     adapters: int = 0  # how many LoRA adapters the requests share
+    images: bool = False  # each prompt is a new picture, of `prompt_tokens` tokens
+    decoding: bool = False  # the clock starts at the first token
 
     @property
     def counted_tokens(self) -> int:
         """Generated tokens; or prompt tokens, where reading the prompt is the whole job."""
-        return self.batch * (self.new_tokens if self.new_tokens > 1 else self.prompt_tokens)
+        generated = self.new_tokens - self.decoding
+        return self.batch * (generated if self.new_tokens > 1 else self.prompt_tokens)
 
     def random_prompts(self, vocabulary_size: int) -> list[list[int]]:
         draw = random.Random(0)

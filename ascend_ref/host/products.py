@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/09_products.md; last synced as e3e0cc2542f4.
+# Exported from notebooks/operators/09_products.md; last synced as 20d62855689e.
 """Matrix products: stage the rows, walk the panels tile by tile, scale and store the sums."""
 
 import functools
@@ -78,12 +78,19 @@ def rescale(
         sums = sums - excess * totals[group]
     y = floats(sums)
     if offset is not None:
-        prefetch(offset + (at + 2 * PANEL))
         y = fma(load(offset + at, PANEL, left), totals[group], y)
     if scale is not None:
-        prefetch(scale + (at + 2 * PANEL))
         y = y * load(scale + at, PANEL, left)
     return y
+
+
+@inline
+def fetch_scales(scales: Pointer, at: int, columns: int) -> None:
+    """A panel's groups lie a row apart, too far for the CPU to guess. Ask for those to come."""
+    if scales is not None:
+        for ahead in (PANEL, 6 * columns):
+            prefetch(scales + (at + ahead))
+            prefetch(scales + (at + ahead + PANEL // 2))
 
 
 @inline
@@ -169,6 +176,9 @@ def product_kernel(layout: Layout, inner: Layout) -> Kernel:
                     for cell in range(2 if twin else stop - row):
                         m = row if twin else row + cell
                         n = (panel + cell * half if twin else panel) * PANEL
+                        if twin or row + cell == top:
+                            fetch_scales(scale, index * columns + n, columns)
+                            fetch_scales(offset, index * columns + n, columns)
                         y = rescale(
                             load(sums + cell * PANEL, PANEL), excess, totals, m * groups + index,
                             whole_bias, scale, offset, index * columns + n, columns - n,

@@ -1,5 +1,6 @@
 """Any vLLM backend, through `LLM.generate`."""
 
+import time
 from typing import Any
 
 from vllm import LLM, SamplingParams
@@ -7,8 +8,8 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
 from benchmarks.peers import CACHE
-from benchmarks.workers import Measure, timed, work
-from benchmarks.workloads import Workload
+from benchmarks.workers import Run, pictures, timed, work
+from benchmarks.workloads import PICTURE, Workload
 
 
 def adapter(model: str, rank: int, number: int) -> LoRARequest:
@@ -27,32 +28,57 @@ def adapter(model: str, rank: int, number: int) -> LoRARequest:
     return LoRARequest(path.name, number, str(path))
 
 
-def start(**options: Any) -> Measure:
+def decode(engine: Any, prompt: Any, sampling: SamplingParams) -> float:
+    """Run one request, and return the time of its first token.
+
+    An engine that schedules ahead may have computed the second by then.
+    """
+    engine.add_request("decoding", prompt, sampling)
+    while not engine.step():
+        pass
+    first = time.perf_counter()
+    while engine.has_unfinished_requests():
+        engine.step()
+    return first
+
+
+def generator(**options: Any) -> Run:
     numbers = range(1, options.get("max_loras", 0) + 1)
     adapters = [adapter(options["model"], options["max_lora_rank"], n) for n in numbers]
     llm = LLM(**options)
     vocabulary_size = llm.model_config.get_vocab_size()
 
-    def run(workload: Workload) -> None:
+    def run(workload: Workload) -> float | None:
         prompts = [
             workload.text or {"prompt_token_ids": tokens}
             for tokens in workload.random_prompts(vocabulary_size)
         ]
+        if workload.images:
+            prompts = [
+                {"prompt": PICTURE, "multi_modal_data": {"image": image}}
+                for image in pictures(workload.batch)
+            ]
+        if not workload.new_tokens:
+            llm.embed(prompts, use_tqdm=False)
+            return None
         sampling = SamplingParams(
             **{"temperature": 0, **workload.sampling},
             max_tokens=workload.new_tokens,
             ignore_eos=True,
             structured_outputs=workload.schema and StructuredOutputsParams(json=workload.schema),
         )
+        if workload.decoding:
+            return decode(llm.llm_engine, prompts[0], sampling)
         chosen = None
         if workload.adapters:
             chosen = [adapters[index % workload.adapters] for index in range(workload.batch)]
         results = llm.generate(prompts, sampling, lora_request=chosen, use_tqdm=False)
         lengths = [len(result.outputs[0].token_ids) for result in results]
         assert lengths == [workload.new_tokens] * workload.batch, lengths
+        return None
 
-    return timed(run)
+    return run
 
 
 if __name__ == "__main__":
-    work(start, "vllm", "torch")
+    work(lambda **options: timed(generator(**options)), "vllm", "torch")

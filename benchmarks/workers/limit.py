@@ -1,7 +1,7 @@
 """The rate at which this machine could run a bf16 model if nothing else cost any time.
 
 A step can be no faster than one read of the weights, nor than its arithmetic at the best rate that
-any matrix library here reaches. Both are measured afresh for each sample.
+any matrix library here reaches, ours included. Both are measured afresh for each sample.
 """
 
 import json
@@ -9,13 +9,13 @@ import time
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numba
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
 
+from ascend_ref import ops
+from benchmarks.models import stored
 from benchmarks.workers import Measure, work
 from benchmarks.workloads import Workload
 
@@ -43,7 +43,7 @@ class Cost:
         return 2 * (new * self.layer_weights + self.head_weights) + 4 * pairs * self.attention_width
 
     def seconds(self, workload: Workload, read_seconds: float, operation_rate: float) -> float:
-        steps = [(0, workload.prompt_tokens)]
+        steps = [] if workload.decoding else [(0, workload.prompt_tokens)]
         steps += [(workload.prompt_tokens + step, 1) for step in range(workload.new_tokens - 1)]
         computing = (workload.batch * self.operations(*step) / operation_rate for step in steps)
         return sum(max(seconds, read_seconds) for seconds in computing)
@@ -64,12 +64,14 @@ def fastest(function: Callable[[], object], repeat: int) -> float:
 
 
 def start(model: str) -> Measure:
-    cost = Cost.of(json.loads(Path(hf_hub_download(model, "config.json")).read_text()))
+    cost = Cost.of(json.loads(stored(model, "config.json").read_text()))
     words = np.ones((4, 2 * (cost.layer_weights + cost.head_weights) // 32), np.int64)
     read(words)
     matrix = torch.randn(SIDE, SIDE)
     array, half, blocked = matrix.numpy(), matrix.bfloat16(), matrix.to_mkldnn()
+    packed = ops.npu_format_cast(half, ops.NZ)
     products = [
+        lambda: ops.linear(half, packed),
         lambda: array @ array,
         lambda: matrix @ matrix,
         lambda: torch.nn.functional.linear(blocked, blocked),
@@ -78,7 +80,7 @@ def start(model: str) -> Measure:
     products.sort(key=lambda product: fastest(product, 3))
 
     def measure(workload: Workload) -> dict[str, float]:
-        read_seconds = fastest(lambda: read(words), 10)
+        read_seconds = fastest(lambda: read(words), 5)
         rate = 2 * SIDE**3 / min(fastest(product, 8) for product in products[:2])
         return {
             "rate": workload.counted_tokens / cost.seconds(workload, read_seconds, rate),

@@ -2,15 +2,16 @@
 
 import json
 import re
+import time
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
-from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
+from benchmarks.models import stored
 from benchmarks.peers import CACHE
 from benchmarks.workers import Measure, timed, work
 from benchmarks.workloads import Workload
@@ -18,7 +19,7 @@ from benchmarks.workloads import Workload
 
 def write_gguf(model: str, weights: str, path: Path) -> None:
     """Convert a Llama checkpoint, without its tokenizer."""
-    config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
+    config = json.loads(stored(model, "config.json").read_text())
     head_size = config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(path.with_suffix(".partial"), "llama")
     writer.add_tokenizer_model("none")
@@ -31,10 +32,10 @@ def write_gguf(model: str, weights: str, path: Path) -> None:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, stored in load_file(hf_hub_download(model, "model.safetensors")).items():
-        tensor = stored.astype(np.float32)
+    for name, tensor in load_file(stored(model, "model.safetensors")).items():
+        tensor = tensor.astype(np.float32)
         if re.search(r"\.[qk]_proj\.", name):  # llama.cpp rotates neighbours, not halves
             halves = tensor.reshape(-1, 2, head_size // 2, tensor.shape[1])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
@@ -51,7 +52,7 @@ def write_gguf(model: str, weights: str, path: Path) -> None:
 
 class Llama:
     def __init__(self, model: str, weights: str, threads: int, flash_attention: bool) -> None:
-        path = CACHE / f"{model.replace('/', '--')}-{weights}.gguf"
+        path = CACHE / f"{Path(model).name}-{weights}.gguf"
         if not path.exists():
             write_gguf(model, weights, path)
         llama_cpp.llama_backend_init()
@@ -60,19 +61,20 @@ class Llama:
         vocabulary = llama_cpp.llama_model_get_vocab(self.model)
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.threads, self.flash_attention = threads, flash_attention
-        self.contexts: dict[int, object] = {}
+        self.contexts: dict[tuple[int, int], object] = {}
 
-    def context(self, sequences: int):
+    def context(self, workload: Workload):
         """An empty cache sized for this batch, as a user would size it."""
-        if sequences not in self.contexts:
+        size = workload.batch, -(-(workload.prompt_tokens + workload.new_tokens) // 256) * 256
+        if size not in self.contexts:
             settings = llama_cpp.llama_context_default_params()
-            settings.n_seq_max = sequences
-            settings.n_ctx = settings.n_batch = max(256 * sequences, 2304)
+            settings.n_seq_max = workload.batch
+            settings.n_ctx = settings.n_batch = size[0] * size[1]
             settings.n_threads = settings.n_threads_batch = self.threads
             settings.flash_attn_type = int(self.flash_attention)
-            self.contexts[sequences] = llama_cpp.llama_init_from_model(self.model, settings)
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.contexts[sequences]), False)
-        return self.contexts[sequences]
+            self.contexts[size] = llama_cpp.llama_init_from_model(self.model, settings)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.contexts[size]), False)
+        return self.contexts[size]
 
     def feed(self, context, sequences: list[list[int]], position: int) -> None:
         """One step. It computes logits for the last token of each sequence."""
@@ -89,13 +91,14 @@ class Llama:
         llama_cpp.llama_synchronize(context)
         llama_cpp.llama_batch_free(batch)
 
-    def run(self, workload: Workload) -> None:
-        context = self.context(workload.batch)
-        prompts = workload.random_prompts(self.vocabulary_size)
+    def run(self, workload: Workload) -> float:
+        context = self.context(workload)
+        prompts, began = workload.random_prompts(self.vocabulary_size), time.perf_counter()
         self.feed(context, prompts, 0)
         for step in range(workload.new_tokens - 1):
             fed = [[prompt[step % len(prompt)]] for prompt in prompts]
             self.feed(context, fed, workload.prompt_tokens + step)
+        return began
 
 
 def start(**options) -> Measure:

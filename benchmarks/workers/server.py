@@ -14,7 +14,7 @@ from benchmarks.workers import Measure, work
 from benchmarks.workloads import Workload
 
 HOST = "127.0.0.1"
-WAVES = 2  # requests sent, as a multiple of those in flight
+WAVES = 4  # requests sent, as a multiple of those in flight
 
 
 def flags(**options: Any) -> list[str]:
@@ -74,7 +74,9 @@ def start(model: str, client: str, **options: Any) -> Measure:
         return {
             "rate": result["output_throughput"],
             "first_token_ms": result["median_ttft_ms"],
-            "next_token_ms": result["median_tpot_ms"],
+            "first_token_p99_ms": result["p99_ttft_ms"],
+            "next_token_ms": result["median_itl_ms"],
+            "next_token_p99_ms": result["p99_itl_ms"],
         }
 
     return measure

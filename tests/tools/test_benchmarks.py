@@ -10,8 +10,8 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import harness, report
-from benchmarks.contenders import CONTENDERS
-from benchmarks.suites import DEFAULT_CONTENDERS, SUITES
+from benchmarks.contenders import CONTENDERS, Contender, contender
+from benchmarks.suites import SUITES, Row
 from benchmarks.workers.limit import Cost
 from benchmarks.workloads import Workload
 from tools.cells import ROOT
@@ -36,7 +36,9 @@ def test_the_limit_counts_the_operations_that_torch_does():
 
 
 def test_a_contender_is_suspended_between_turns_and_gone_afterwards():
-    with harness.started(["limit"]) as (processes, _):
+    with harness.Field() as field:
+        field.start(["limit"])
+        processes = field.running
         watched = psutil.Process(processes["limit"].process.pid)
         for _ in range(2):
             sample = processes["limit"].ask(Workload(1, 4, 4))
@@ -45,21 +47,32 @@ def test_a_contender_is_suspended_between_turns_and_gone_afterwards():
     assert not watched.is_running()
 
 
+def test_a_contender_that_fails_is_shown_and_stops_nothing(monkeypatch):
+    monkeypatch.setitem(CONTENDERS, "broken", Contender("broken", "absent", {"model": ""}))
+    rows = [Row(name, name, [("broken", Workload(1, 4, 4))]) for name in ("one", "two")]
+    run = {"hardware": "", "rows": {}}
+    for row, trials, run["contenders"] in harness.measure(rows, 1):
+        run["rows"][row.name] = {"label": row.label, "trials": trials}
+    assert "| one | failed |\n| two | failed |" in report.summary("sizes", run)
+
+
 def invented_run(suite):
     """Our contenders' median is 30, and a peer's is 10, or 20 for llama.cpp."""
-    rows = SUITES[suite](DEFAULT_CONTENDERS[suite])
+    rows = SUITES[suite].rows(SUITES[suite].contenders)
     names = [name for row in rows for name, _ in row.trials]
-    keys = ("rate", "read_ms", "gflops", "first_token_ms", "next_token_ms")
+    columns = report.PROFILE | report.SERVE | report.START
+    keys = ("read_ms", "gflops", *(key for key, _ in columns.values()))
 
     def trial(name):
-        middle = 20 if name == "llama.cpp" else 10 if CONTENDERS[name].is_peer else 30
+        middle = 20 if "llama.cpp" in name else 10 if contender(name).is_peer else 30
         return {"contender": name, "samples": [dict.fromkeys(keys, v) for v in (999, middle, 1)]}
 
     return {
         "hardware": "an abacus",
-        "rounds": 3,
-        "contenders": {name: harness.describe(CONTENDERS[name], {"x": "1"}) for name in names},
-        "rows": [{"label": r.label, "trials": [trial(name) for name, _ in r.trials]} for r in rows],
+        "contenders": {name: harness.describe(contender(name), {"x": "1"}) for name in names},
+        "rows": {
+            r.name: {"label": r.label, "trials": [trial(n) for n, _ in r.trials]} for r in rows
+        },
     }
 
 
@@ -72,6 +85,8 @@ def test_the_page_shows_medians_and_ratios_to_the_best_peer_that_ran(tmp_path):
     assert text.count("an abacus") == len(SUITES)
     assert "| 1 request, 32/128 | 30 (**1.50x**) |" in text
     assert "top-p | 30 (**3.00x**) |" in text
+    assert "| 1.5B: 1 request, 512/1 | 30 (**1.50x**) |" in text
+    assert "| ngram, copying | 30 | 30 | 1.00 | 10 | 3.00 |" in text
     assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,7 +1,6 @@
-# Exported from notebooks/engine/03_options.md; last synced as 038c7a3a07aa.
+# Exported from notebooks/engine/03_options.md; last synced as d740a35a982b.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import fields
 from operator import attrgetter
@@ -16,16 +15,12 @@ from vllm.config import (
     PassConfig,
     VllmConfig,
 )
-from vllm.exceptions import VLLMValidationError
-from vllm.pooling_params import PoolingParams
-from vllm.sampling_params import SamplingParams
 
 from ascend_ref import reproducible
 from ascend_ref.compat import is_runtime_default
 from ascend_ref.controls import settings
-from ascend_ref.models import latent_limits
+from ascend_ref.models import support
 from ascend_ref.parallel import options as parallel
-from ascend_ref.sampling.rules import check_bans
 from ascend_ref.speculation import methods
 
 BLOCK_SIZE = 128
@@ -163,91 +158,34 @@ def image_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
     ]
 
 
-UNSUPPORTED_MODELS = {
-    "is_hybrid": "state-space layers",
-    "is_attention_free": "state-space layers",
-    "is_encoder_decoder": "an encoder and a decoder",
-    "attention_chunk_size": "chunked local attention",
-    "rswa_window": "a window that spares the prompt",
-}
-ATTENTION = {"attention", "full_attention", "sliding_attention"}
-UNSUPPORTED_VARIABLES = ("VLLM_COMPUTE_NANS_IN_LOGITS",)
+CEILINGS = {"model_config.max_model_len": 262144, "scheduler_config.max_num_seqs": 4096 - 512}
 
 
 def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
     """Refuse to start, naming every problem at once."""
     limits = [*ENGINE_LIMITS, ("model_config.dtype", dtypes, "this device takes only these")]
-    limits += reproducible.limits(config)
+    limits += reproducible.limits(config) + settings.limits(config)
     limits += lora_limits(config) if config.lora_config else []
     limits += image_limits(config) if config.model_config.supports_multimodal_inputs else []
     if config.model_config.runner_type == "pooling":
         limits += [("speculative_config", [None], "a pooling model generates nothing")]
-    limits += settings.limits(config)
     problems = [
         f"{option} must be {' or '.join(map(str, honoured))}: {reason}"
         for option, honoured, reason in limits
         if attrgetter(option)(config) not in honoured
     ]
-    models = [config.model_config]
-    if (drafting := config.speculative_config) and drafting.draft_model_config:
-        models.append(drafting.draft_model_config)
     problems += [
-        f"{model.architecture} has {feature}: {NOT_BUILT}"
-        for model in models
-        for flag, feature in UNSUPPORTED_MODELS.items()
-        if getattr(model, flag)
+        f"{option} must be at most {most}: a card's attention takes no more"
+        for option, most in CEILINGS.items()
+        if attrgetter(option)(config) > most
     ]
-    problems += [  # vLLM sets no flag for a model that it runs through transformers' own code
-        f"{model.architecture} has state-space or other {kind} layers: {NOT_BUILT}"
-        for model in models
-        for kind in sorted(
-            set(getattr(model.hf_text_config, "layer_types", None) or ()) - ATTENTION
-        )
-    ]
-    problems += [f"{name}: {NOT_BUILT}" for name in UNSUPPORTED_VARIABLES if getattr(envs, name)]
+    if envs.VLLM_COMPUTE_NANS_IN_LOGITS:
+        problems.append(f"VLLM_COMPUTE_NANS_IN_LOGITS: {NOT_BUILT}")
     if getattr(config, "model_share_config", None):
         problems.append(f"model_share_config: {NOT_BUILT}")
-    problems += [row for model in models for row in latent_limits.refusals(model, config)]
+    problems += support.refusals(config.model_config, config)
+    if (drafting := config.speculative_config) and drafting.draft_model_config:
+        problems += support.refusals(drafting.draft_model_config, config)
     problems += methods.refusals(config) + parallel.refusals(config)
     if problems:
         raise ValueError("ascend_ref cannot honour this configuration:\n- " + "\n- ".join(problems))
-
-
-UNSUPPORTED_FIELDS = {  # each with the value that turns it off
-    "prompt_logprob_token_ids": None,
-    "thinking_token_budget": None,
-    "routed_experts_prompt_start": 0,
-    "watermarking": False,
-}
-
-
-def check_request(params: SamplingParams | PoolingParams) -> None:
-    """Refuse one request, before it reaches the engine. The server answers with a 400."""
-    if isinstance(params, PoolingParams):
-        return
-    for name, off in UNSUPPORTED_FIELDS.items():
-        if (value := getattr(params, name)) is not None and (off is None or value != off):
-            raise VLLMValidationError(f"{name} is refused: {NOT_BUILT}", parameter=name)
-    if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
-        raise VLLMValidationError("logit_bias holds NaN", parameter="logit_bias")
-
-
-def check_pairing(config: VllmConfig, params: SamplingParams | PoolingParams, salted: bool) -> None:
-    """Refuse a request that asks for a promise which this engine's settings would break."""
-    if isinstance(params, SamplingParams):
-        check_bans(config.model_config, params)
-    rule = params.structured_outputs if isinstance(params, SamplingParams) else None
-    if rule and rule.structural_tag and config.structured_outputs_config.backend == "guidance":
-        raise VLLMValidationError(
-            "structural_tag is refused with the guidance backend, to which vLLM passes a tag's "
-            "schema in a form that accepts any JSON. Use xgrammar, or the default",
-            parameter="structured_outputs",
-        )
-    drafter = config.speculative_config
-    remembers = drafter and drafter.suffix_decoding_max_cached_requests
-    if salted and drafter and drafter.method == "suffix" and remembers:
-        raise VLLMValidationError(
-            "cache_salt is refused while suffix decoding shares its memory of answers between "
-            "clients. Start with suffix_decoding_max_cached_requests set to 0",
-            parameter="cache_salt",
-        )

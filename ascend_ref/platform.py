@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as eff473defc63.
+# Exported from notebooks/engine/02_plugin.md; last synced as 445504f4b3af.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -136,7 +136,7 @@ class AscendPlatform(Platform):
     def validate_request(
         cls, processed_inputs: EngineInput, params: SamplingParams | PoolingParams
     ) -> None:
-        from ascend_ref import options
+        from ascend_ref import admission
 
-        options.check_request(params)
-        options.check_pairing(cls.config, params, bool(processed_inputs.get("cache_salt")))
+        admission.check_request(params)
+        admission.check_pairing(cls.config, params, bool(processed_inputs.get("cache_salt")))

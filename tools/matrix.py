@@ -1,15 +1,23 @@
 """The engines that tests/engine/test_matrix.py runs, and the table of the pairs that they cover.
 
-`python -m tools.matrix` writes the tables into docs/features.md.
+`python -m tools.matrix` writes that table into docs/features.md, and the table of the model
+families that the tests run into docs/models.md.
 """
 
 import re
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 from tools.cells import ROOT
 
-PAGE = ROOT / "docs/features.md"
+KINDS = {  # each module lists what it runs in FAMILIES
+    "models": "Dense text",
+    "experts": "Mixture of experts",
+    "latent": "Latent attention",
+    "pooling": "Pooling",
+    "images": "Images",
+}
 METHODS = ("ngram", "suffix", "draft_model", "eagle", "eagle3")
 
 # Each method runs with the features marked in its column, and again with all the others. No row
@@ -59,21 +67,24 @@ def pairs_table() -> str:
 
 
 def families_table() -> str:
-    variants: dict[str, list[str]] = {}
-    for name, (family, _) in import_module("tests.engine.test_models").FAMILIES.items():
-        variants.setdefault(family, []).append(f"`{name}`")
-    rows = [f"| `{family}` | {', '.join(names)} |\n" for family, names in variants.items()]
-    return "".join(["| `model_type` | Variants tested |\n| --- | --- |\n", *rows])
+    rows = ["| Kind | `model_type` | Case | Weights |\n| --- | --- | --- | --- |\n"]
+    for module, kind in KINDS.items():
+        for name, (family, source) in import_module(f"tests.engine.test_{module}").FAMILIES.items():
+            weights = source if isinstance(source, str) else "Tiny, random"
+            rows.append(f"| {kind} | `{family}` | `{name}` | {weights} |\n")
+    return "".join(rows)
 
 
-def page() -> str:
-    """The page as it should be."""
-    text = PAGE.read_text(encoding="utf-8")
-    for name, table in {"pairs": pairs_table(), "families": families_table()}.items():
-        start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
-        text = re.sub(f"(?s){start}.*{end}", f"{start}\n{table}\n{end}", text)
-    return text
+def pages() -> dict[Path, str]:
+    """Each page as it should be."""
+    found = {}
+    for name, table in {"features": pairs_table(), "models": families_table()}.items():
+        path, start, end = ROOT / f"docs/{name}.md", "<!-- table -->\n", "<!-- /table -->"
+        text = path.read_text(encoding="utf-8")
+        found[path] = re.sub(f"(?s){start}.*{end}", f"{start}\n{table}\n{end}", text)
+    return found
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

@@ -1,7 +1,8 @@
-# Exported from notebooks/engine/08_worker.md; last synced as a306359144d7.
+# Exported from notebooks/engine/08_worker.md; last synced as 8785233df14f.
 """How large the KV cache may be, and its memory."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import zip_longest
@@ -18,6 +19,11 @@ from ascend_ref.sampling.logprobs import PROMPT_ROWS
 SAMPLER_COPIES = 6  # float32 tensors as large as the logits that sampling may hold at once
 
 
+def most_blocks(layers: Sequence[PagedAttention], block_size: int) -> int:
+    """The operator counts the elements of one layer's keys in 32 bits."""
+    return (2**31 - 1) // max(block_size * each.num_kv_heads * each.head_size for each in layers)
+
+
 def allocate(
     groups: Sequence[Sequence[PagedAttention]], blocks: int, config: VllmConfig, device: Device
 ) -> int:
@@ -29,6 +35,11 @@ def allocate(
     block_bytes = 0
     for row in zip_longest(*groups):
         pages = {layer: math.prod(layer.cache_shape(1, block_size)) for layer in row if layer}
+        if blocks > (most := most_blocks(list(pages), block_size)):
+            raise ValueError(
+                f"A card's attention takes at most {most:,} blocks of this model, not {blocks:,}. "
+                "Lower kv_cache_memory_bytes or num_gpu_blocks_override"
+            )
         memory = device.zeros(
             (blocks * max(pages.values()),), next(iter(pages)).cache_dtype or dtype
         )
@@ -65,6 +76,8 @@ def cache_bytes(
             )
         return wanted
     spare = max(device.spare_bytes(cache.resolved_gpu_memory_utilization) - working, 0)
+    fewest = min(Counter(layer.window for layer in layers).values())  # no group is smaller
+    spare = min(spare, most_blocks(layers, cache.block_size) * block_bytes * fewest // len(layers))
     if cache.gpu_memory_utilization is not None:
         return spare
     lookahead = -(-config.num_lookahead_tokens // cache.block_size)

@@ -33,9 +33,8 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen2_vl", "qwen2_5_vl", pytest.param("qwen3_vl", marks=pytest.mark.emulated)]
-)
+@pytest.mark.emulated
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
 def test_images_in_chunks(family):
     llm = engine(tiny_vision_model(family), **OPTIONS)
     check_pictures(llm, CASES, greedy(5))
@@ -93,11 +92,15 @@ def as_png(image):
     return file.getvalue()
 
 
-def test_smolvlm_through_the_chat_api():
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", pytest.param("float16", marks=[pytest.mark.emulator_only, pytest.mark.thorough])],
+)
+def test_smolvlm_through_the_chat_api(dtype):
     """Each image is one tile of 64 tokens and a step has 48, so every image meets a boundary."""
     images = [Image.new("RGB", (300, 300), "red"), noise(400, 250)]
     question = {"type": "text", "text": "What colour is the first image?"}
-    flags = ["--dtype=float32", "--max-num-batched-tokens=48", "--max-model-len=512"]
+    flags = [f"--dtype={dtype}", "--max-num-batched-tokens=48", "--max-model-len=512"]
     flags += ["--max-num-seqs=2", '--mm-processor-kwargs={"do_image_splitting": false}']
     with serve(SMOLVLM, *flags) as client:
 
@@ -121,7 +124,7 @@ def test_smolvlm_through_the_chat_api():
     assert "red" in choice.message.content.lower()
     rows = logits(network, prompt + choice.token_ids).log_softmax(1)[len(prompt) - 1 :]
     for row, token, entry in zip(rows, choice.token_ids, choice.logprobs.content, strict=False):
-        assert entry.logprob == pytest.approx(row[token].item(), abs=TOLERANCE[torch.float32])
+        assert abs(entry.logprob - row[token]) <= TOLERANCE[getattr(torch, dtype)]
 
 
 @pytest.mark.parametrize(

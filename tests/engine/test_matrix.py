@@ -138,5 +138,6 @@ def test_the_cases_cover_every_pair():
         }
 
 
-def test_the_page_is_current():
-    assert matrix.PAGE.read_text(encoding="utf-8") == matrix.page(), "run python -m tools.matrix"
+def test_the_pages_are_current():
+    for path, text in matrix.pages().items():
+        assert path.read_text(encoding="utf-8") == text, "run python -m tools.matrix"

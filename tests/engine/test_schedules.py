@@ -18,6 +18,7 @@ from tools import tiny_drafters
 from tools.adapters import adapted, tiny_adapter
 from tools.oracle import TOLERANCE, worst_error
 from tools.tiny import engine, random_prompt, scratch, tiny_model, worker
+from tools.tiny_deepseek import V3
 
 KINDS = ["sliding_attention", "full_attention", "sliding_attention"]
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -27,6 +28,7 @@ MODELS = {
     "mistral": {"sliding_window": 100},
     "gemma3_text": {"sliding_window": 128, "num_hidden_layers": 3, "layer_types": KINDS},
     "qwen3_moe": EXPERTS,
+    "deepseek_v3": V3,
 }
 DENSE = ("llama", "qwen3", "mistral", "gemma3_text")
 LIMIT = 512
@@ -102,8 +104,7 @@ def draw_request(rng):
 def poison_free_blocks(llm, pool):
     free = [b.block_id for b in pool.blocks if b.ref_cnt == 0 and b.block_hash is None]
     for layer in worker(llm).attention:
-        for cache_ in layer.read:
-            cache_[[0, *free]] = torch.nan
+        layer.keys[[0, *free]] = layer.values[[0, *free]] = torch.nan
 
 
 def run_schedule(llm, rng, seen):

@@ -57,6 +57,7 @@ def test_an_unusable_card_is_an_error(wanted, files, remedy, tmp_path, monkeypat
         ({"compilation_config": {"pass_config": {"fuse_norm_quant": True}}}, "fuse_norm_quant"),
         ({"enable_batch_sharded_sampling": True}, "enable_batch_sharded_sampling"),
         ({"kv_cache_dtype": "fp8"}, "cache_dtype"),
+        ({"max_num_seqs": 4000, "max_num_batched_tokens": 4000}, "at most 3584"),
         ({"cpu_offload_gb": 1}, "cpu_offload_gb"),
         ({"enable_prompt_embeds": True}, "enable_prompt_embeds"),
         ({"compilation_config": {"backend": "inductor"}}, "torch.compile"),

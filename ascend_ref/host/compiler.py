@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/06_launches.md; last synced as 813fde23a682.
+# Exported from notebooks/operators/06_launches.md; last synced as 44b148c6978a.
 """From a Python function to machine code, once for each machine."""
 
 import contextlib
@@ -17,6 +17,7 @@ import torch
 from llvmlite import binding, ir
 from numba.core import types
 
+from ascend_ref.cache import own_folders
 from ascend_ref.host.cpu import CPU
 from ascend_ref.host.simd import ADDRESS, I32, I64, OPTIONS, Function, PointerType
 
@@ -81,18 +82,20 @@ def machine_code(function: Function, variant: object, kinds: tuple[Any, ...]) ->
     if not function.__module__.startswith(f"{__package__}."):  # a fingerprint covers no others
         return bytes(target_machine().emit_object(translate(function, kinds)))
     name = hashlib.sha256(f"{function.__qualname__} {variant} {kinds}".encode()).hexdigest()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    path = home / "ascend_ref/kernels" / fingerprint(function.__module__) / name
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
+    file_name = Path("kernels", fingerprint(function.__module__), name)
+    for folder in own_folders():
+        with contextlib.suppress(OSError):
+            stored = (folder / file_name).read_bytes()
+            if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+                return stored[32:]
     code: bytes = target_machine().emit_object(translate(function, kinds))
-    with contextlib.suppress(OSError):  # with a read-only home, each start compiles
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
+    for path in (folder / file_name for folder in own_folders()):
+        with contextlib.suppress(OSError):  # with nowhere to write, each start compiles
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                file.write(hashlib.sha256(code).digest() + code)
+            os.replace(file.name, path)
+            break
     return code
 
 

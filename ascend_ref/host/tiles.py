@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/08_packing.md; last synced as 3b9e129b12d5.
+# Exported from notebooks/operators/08_packing.md; last synced as fa74add694f9.
 """The inner loop of every matrix product: a few rows times one panel, summed in registers."""
 
 import functools
@@ -29,7 +29,7 @@ ROWS, PANEL = 6, CPU.panel
 TWO_PANELS = 2 * PANEL
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """How a kind of weight is stored, and how the CPU multiplies by it.
 
@@ -47,7 +47,7 @@ class Layout:
     staged: torch.dtype = torch.float32
     excess: int = 0  # what the multiplication adds to every weight, to make it unsigned
 
-    @property
+    @functools.cached_property
     def reach(self) -> int:
         """K values in a step."""
         return self.parts * 4 // self.staged.itemsize

@@ -1,15 +1,18 @@
 """Kernels on other CPUs' routes, and the cache of machine code. Each needs a fresh process."""
 
+import hashlib
 import os
 import platform
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
 from ascend_ref.host import compiler
+from ascend_ref.host.cpu import CPU
 from ascend_ref.host.sampling import argmax_row
 
 KERNEL_TESTS = str(Path(__file__).with_name("test_kernels.py"))
@@ -34,6 +37,13 @@ def test_the_portable_route():
     python(check + RUN_TESTS, NUMBA_CPU_NAME="generic")
 
 
+@pytest.mark.thorough
+@pytest.mark.skipif("+avx2" not in CPU.features, reason="this CPU cannot run AVX2")
+def test_the_avx2_route():
+    check = "from ascend_ref.host.cpu import CPU; assert CPU.lanes == 8\n"
+    python(check + RUN_TESTS, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+
+
 def test_the_widest_route():
     """AVX-512's tiles and layouts, with its dot products spelled out, run on any CPU."""
     widen = """
@@ -48,15 +58,15 @@ cpu.CPU = replace(cpu.CPU, int8_dot="", int8_depth=4, int8_bias=128)
 ASSEMBLE = """
 import torch
 from ascend_ref.host import compiler, tiles
-for layout in (tiles.BFLOAT16, tiles.W8A8):
+for layout in (tiles.BFLOAT16, tiles.W8A8, tiles.FLOAT32):
     run = tiles.tile(layout, 6)
     def task(steps, x, weights, out):
         run(x, 4096, 1, weights, 0, steps, out, False, weights, 64)
     module = compiler.translate(task, (torch.int32, layout.stored, getattr(torch, layout.sums)))
-    print(compiler.target_machine().emit_assembly(module))
+    print(compiler.target_machine().emit_assembly(module), "END")
 """
 OTHER_CPUS = {
-    "znver4": ("+avx512bw,+avx512bf16,+avx512vnni", "vdpbf16ps\t%zmm", "vpdpbusd\t%zmm"),
+    "znver5": ("+avx512bw,+avx512bf16,+avx512vnni", "vdpbf16ps\t%zmm", "vpdpbusd\t%zmm"),
     "skylake-avx512": ("+avx512bw", "vfmadd231ps\t%zmm", "vpmaddwd\t%zmm"),
     "alderlake": ("+avx2,+avxvnni", "vfmadd231ps\t%ymm", "vpdpbusd\t%ymm"),
 }
@@ -69,6 +79,8 @@ if platform.machine() == "x86_64":
         features, *instructions = OTHER_CPUS[name]
         assembly = python(ASSEMBLE, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
         assert all(instruction in assembly for instruction in instructions)
+        # A tile whose rows were left in a loop has fewer, and keeps its sums in memory.
+        assert assembly.split("END")[2].count("vfmadd") >= (24 if "512" in features else 12)
 
 
 def test_the_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):
@@ -76,6 +88,7 @@ def test_the_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):
         return compiler.machine_code(argmax_row.function, None, (torch.float32, int, torch.int32))
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     first = code()
     (file,) = tmp_path.glob("ascend_ref/kernels/*/*")
     written = file.stat().st_mtime_ns
@@ -86,7 +99,14 @@ def test_the_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):
     assert code() == file.read_bytes()[32:]
     assert file.stat().st_size > 200
 
+    with monkeypatch.context() as stranger:  # another user's file is neither run nor replaced
+        stranger.setattr(os, "getuid", lambda me=os.getuid(): me + 1)
+        file.write_bytes(planted := hashlib.sha256(b"planted").digest() + b"planted")
+        assert code() != b"planted" and file.read_bytes() == planted
+
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # not a folder, so nothing can be written
+    assert code() == next(tmp_path.glob("temporary/*/kernels/*/*")).read_bytes()[32:]
+    monkeypatch.setattr(tempfile, "tempdir", str(file))
     assert compiler.Compiled(code(), ()).address
 
 

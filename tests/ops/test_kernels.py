@@ -163,7 +163,8 @@ def test_w8a8_is_exact_at_the_extremes():
         assert (out == 3).all()
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(8, torch.float16), (4, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [8, 4])
 def test_weight_only(width, dtype):
     for rows in (*range(1, 9), 32, 151):
         columns, length = random.choice((8, 48, 72, 200)), random.choice((129, 200, 576))

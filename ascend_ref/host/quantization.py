@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/12_integers.md; last synced as d6f3ca7155cf.
+# Exported from notebooks/operators/12_integers.md; last synced as 33fa95e915c8.
 """Rounding activations to int8, and products with 8-bit and 4-bit weights."""
 
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_ref.host.compiler import Kernel
 from ascend_ref.host.launch import launch, rows_of, share
-from ascend_ref.host.packing import extent, gather_columns, pack, panels_of
+from ascend_ref.host.packing import PackedWeight, extent, gather_columns, pack, panels_of
 from ascend_ref.host.products import product
 from ascend_ref.host.simd import STRIP, Pointer, Vector, inline, load, store
 from ascend_ref.host.tiles import W4A16, W8A8, W8A16
@@ -112,10 +112,11 @@ def pack_quantized(weight: Tensor) -> Tensor:
 
 
 def columns(ids: Tensor, weight: Tensor) -> Tensor:
-    (limit, length), panels = extent(weight), panels_of(weight, W8A16)
+    layout = weight.packing if isinstance(weight, PackedWeight) else W8A16
+    (limit, length), panels = extent(weight), panels_of(weight, layout)
     out = ids.new_empty((len(ids), length), dtype=torch.int8)
     common = *share(len(ids), length), ids.contiguous(), limit, length
-    launch(gather_columns, *common, panels, panels.shape[1], W8A16.depth, out)
+    launch(gather_columns, *common, panels, panels.shape[1], layout.depth, out)
     return out
 
 

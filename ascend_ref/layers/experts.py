@@ -1,4 +1,4 @@
-# Exported from notebooks/models/02_experts.md; last synced as b5f5b2978117.
+# Exported from notebooks/models/02_experts.md; last synced as 1178e6b22184.
 """The method under vLLM's mixture-of-experts layers. Importing this registers it."""
 
 from collections.abc import Callable
@@ -6,10 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from ascend_ref import ops
 from ascend_ref.ops import experts
+
+
+def gating(layer: Any) -> dict[str, Any]:
+    """The layer's way of choosing, in the operator's words."""
+    groups = (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
+    if groups[0] == groups[1]:  # all are open, so their size need not suit the operator
+        groups = 1, 1
+    return {
+        "group_count": groups[0],
+        "k_group": groups[1],
+        "group_select_mode": int(layer.e_score_correction_bias is not None),
+        "norm_type": int(layer.scoring_func == "sigmoid"),
+        "out_flag": layer.scoring_func == "sigmoid" and not layer.renormalize,
+    }
 
 
 def choose(layer: Any, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,22 +34,14 @@ def choose(layer: Any, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
             hidden_states=x, gating_output=logits, topk=layer.top_k, renormalize=layer.renormalize
         )
         return weights, ids.int()
-    bias, sigmoid = layer.e_score_correction_bias, layer.scoring_func == "sigmoid"
-    groups = (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
-    if groups[0] == groups[1]:  # all are open, so their size need not suit the operator
-        groups = 1, 1
-    weights, ids, scores = experts.npu_moe_gating_top_k(
-        logits if bias is None else logits.float(),
-        layer.top_k,
-        bias=None if bias is None else bias.data.float(),
-        group_count=groups[0],
-        k_group=groups[1],
-        group_select_mode=int(bias is not None),
-        norm_type=int(sigmoid),
-        out_flag=sigmoid and not layer.renormalize,
-    )
-    if layer.renormalize != sigmoid:  # the operator divides by the sum exactly if it is sigmoid
-        weights = scores.gather(1, ids.long()) if sigmoid else experts.normalize(weights)
+    if (bias := layer.e_score_correction_bias) is not None:
+        logits, bias = logits.float(), bias.data.float()
+    options = gating(layer)
+    weights, ids, scores = experts.npu_moe_gating_top_k(logits, layer.top_k, bias=bias, **options)
+    if options["out_flag"]:
+        weights = scores.gather(1, ids.long())
+    elif layer.renormalize and not options["norm_type"]:
+        weights = experts.normalize(weights)
     scaled = layer.routed_scaling_factor != 1 and (layer.use_grouped_topk or bias is not None)
     return weights * layer.routed_scaling_factor if scaled else weights, ids
 
@@ -66,17 +73,25 @@ def mix(layer: Any, x: Tensor, logits: Tensor, up: Grouped, down: Grouped) -> Te
 
 
 def check(layer: Any) -> None:
-    moe = layer.moe_config
+    moe, ours = layer.moe_config, not layer.custom_routing_function
+    model = get_current_vllm_config().model_config.hf_text_config
     refused = {
         f"the {moe.activation.value} activation": moe.activation.value != "silu",
-        f"{layer.scoring_func} scores": layer.scoring_func not in ("softmax", "sigmoid")
-        and not layer.custom_routing_function,
+        f"{layer.scoring_func} scores": ours and layer.scoring_func not in ("softmax", "sigmoid"),
         "a clamped SwiGLU": layer.swiglu_limit is not None,
         "biases": moe.has_bias,
         "the router's weight on their input": layer.apply_router_weight_on_input,
         "routing by a hash of the token": getattr(moe, "has_hash_routing", False),
         "a router of their own": getattr(moe, "require_decomposed_backend", False),
+        "substitutes": getattr(moe, "require_partial_expert_execution", False),
+        "zero experts among them": getattr(model, "zero_expert_num", 0),
     }
+    try:
+        if ours:
+            logits = torch.empty(1, moe.num_experts, device="meta")
+            experts.npu_moe_gating_top_k.contract(logits, layer.top_k, **gating(layer))
+    except ops.ContractError as rule:
+        refused[f"this routing (on a card, {rule})"] = True
     if features := [feature for feature, used in refused.items() if used]:
         raise ValueError(f"ascend_ref cannot run experts with {', '.join(features)}")
 

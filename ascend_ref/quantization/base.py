@@ -1,15 +1,17 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 5535d619d3c1.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 6a9860bb9cd7.
 """What every format shares: its answers to vLLM, and the refusal of what we cannot read."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
 import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 
+from ascend_ref.quantization.experts import QuantizedExperts
 from ascend_ref.quantization.method import QuantizedMethod
 from ascend_ref.quantization.stored import Stored
 from ascend_ref.quantization.weights import Weight
@@ -46,7 +48,9 @@ class Format(QuantizationConfig):
     def quantizes_head(self, name: str) -> bool:
         return False
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizedMethod | None:
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts):
+            return QuantizedExperts(self, layer.moe_config)
         head = isinstance(layer, ParallelLMHead) and self.quantizes_head(prefix)
         return QuantizedMethod(self) if head or isinstance(layer, LinearBase) else None
 

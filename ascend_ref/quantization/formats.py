@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as e77ba1193153.
+# Exported from notebooks/features/08_formats.md; last synced as 606aeac0ae8e.
 """The formats that name themselves in config.json: AWQ, GPTQ, FP8 and compressed-tensors."""
 
 import re
@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.logger import init_logger
 
 from ascend_ref.quantization.base import Format, unsupported
-from ascend_ref.quantization.stored import Stored, unpack
+from ascend_ref.quantization.stored import FLOATS, Stored, unpack
 from ascend_ref.quantization.weights import Weight, round_to_nearest
 
 logger = init_logger("vllm.ascend_ref")
@@ -147,7 +147,8 @@ class CompressedTensors(Format):
         return self.rule(name) is not None
 
     def read(self, stored: Stored) -> Weight | None:
-        if (rule := self.rule(stored.name)) is None:
+        floats = [tensor.dtype in FLOATS for tensor in stored.tensors.values()] == [True]
+        if (rule := self.rule(stored.name)) is None or (floats and "weight" in stored.tensors):
             return None
         weights, inputs = rule["weights"], rule.get("input_activations") or {}
         if weights.get("type") == "float":

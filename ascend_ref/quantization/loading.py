@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 432ffd383ca1.
+# Exported from notebooks/features/09_loading.md; last synced as a47fb9b2cc05.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator
@@ -19,13 +19,13 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.transformers_utils import repo_utils
 
-import ascend_ref.layers.experts  # noqa: F401
 from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.quantization.at_load import AtLoad, AtLoadW4A16, AtLoadW8A8, quantize_head
 from ascend_ref.quantization.base import Format, unsupported
 from ascend_ref.quantization.formats import Awq, CompressedTensors, Fp8, Gptq
 from ascend_ref.quantization.kv_cache import Int8Attention
 from ascend_ref.quantization.modelslim import DESCRIPTION, ModelSlim
+from ascend_ref.quantization.shards import own_heads
 from ascend_ref.quantization.stored import CheckpointError
 
 logger = init_logger("vllm.ascend_ref")
@@ -128,7 +128,8 @@ def add_biases(model: nn.Module, format: ModelSlim) -> None:
         if not listed or getattr(layer, "bias", None) is not None:
             continue
         if isinstance(layer, LinearBase):
-            layer.bias = nn.Parameter(torch.zeros(layer.output_size), requires_grad=False)
+            zeros = torch.zeros(sum(layer.output_partition_sizes))
+            layer.bias = nn.Parameter(zeros, requires_grad=False)
             set_weight_attrs(layer.bias, {"output_dim": 0, "weight_loader": layer.weight_loader})
         elif "norm" in leaf:
             layer.bias = nn.Parameter(torch.zeros_like(layer.weight), requires_grad=False)
@@ -150,6 +151,7 @@ def use_int8_cache(model: nn.Module, format: ModelSlim, config: VllmConfig) -> N
             if projection not in format.cache:
                 raise ValueError(f"{format.file} has no entry for {projection}.kv_cache_scale")
         both = torch.stack([format.cache[projection] for projection in projections], dim=1)
+        both = own_heads(both, layer.num_kv_heads * layer.head_size)
         scales, zeros = both.to(config.device_config.device, layer.dtype)
         layer.impl = Int8Attention(cast(PagedAttention, layer.impl), scales, zeros)
         layer.kv_cache_torch_dtype = torch.int8

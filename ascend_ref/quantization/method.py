@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 0ff91d2b0d5a.
+# Exported from notebooks/features/09_loading.md; last synced as 85568e59fee9.
 """What vLLM calls a quantization method: it collects a layer's tensors, then multiplies."""
 
 from collections import defaultdict
@@ -9,15 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    LinearMethodBase,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 from vllm.model_executor.utils import set_weight_attrs
 
 from ascend_ref.quantization.schemes import Product
-from ascend_ref.quantization.stored import FLOATS, Stored
+from ascend_ref.quantization.shards import cut, joined, output_shares
+from ascend_ref.quantization.stored import Stored
 from ascend_ref.quantization.weights import Weight
 
 if TYPE_CHECKING:
     from ascend_ref.quantization.base import Format
+
+FUSED = {"gate_up_proj": ["gate_proj", "up_proj"]}  # which not every model cares to mention
 
 
 class QuantizedMethod(LinearMethodBase):
@@ -26,8 +33,6 @@ class QuantizedMethod(LinearMethodBase):
         self.shards: dict[object, dict[str, Tensor]] = defaultdict(dict)
 
     def create_weights(self, layer: Any, *sizes: Any, **extras: Any) -> None:
-        if layer.tp_size > 1:
-            raise ValueError("ascend_ref cannot split a quantized layer between cards")
         for suffix, output_dim in self.format.tensors.items():
             inbox = nn.Parameter(torch.empty(0), requires_grad=False)
             loader = partial(self.collect, suffix)
@@ -37,30 +42,37 @@ class QuantizedMethod(LinearMethodBase):
     def collect(self, suffix: str, inbox: Tensor, tensor: Tensor, shard: object = None) -> None:
         self.shards[shard][suffix] = tensor
 
-    def stored(self, layer: Any) -> list[Stored]:
+    def stored(self, layer: Any) -> list[tuple[Stored, Tensor]]:
+        """Each shard, with the outputs of it that this rank holds."""
         parent, dot, leaf = layer.prefix.rpartition(".")
+        shares = output_shares(layer)
         if (ids := getattr(layer, "shard_ids", ())) and None not in self.shards:
-            leaves = cycle(self.format.packed_modules_mapping.get(leaf, [leaf]))
-            shards = list(zip(ids, leaves, layer.output_partition_sizes, strict=False))
+            leaves = cycle((FUSED | self.format.packed_modules_mapping).get(leaf, [leaf]))
+            shards = list(zip(ids, leaves, shares, strict=False))
         else:
-            shards = [(None, leaf, getattr(layer, "org_vocab_size", layer.output_size))]
+            shards = [(None, leaf, joined(shares))]
+        inputs, dtype = layer.input_size, layer.params_dtype
         return [
-            Stored(parent + dot + name, size, layer.input_size, layer.params_dtype, self.shards[id])
-            for id, name, size in shards
+            (Stored(parent + dot + name, outputs, inputs, dtype, self.shards[id]), own)
+            for id, name, (outputs, own) in shards
         ]
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        stored, device = self.stored(layer), layer.weight.device
+        (stored, owned), device = zip(*self.stored(layer), strict=True), layer.weight.device
         weights = [self.format.read(shard) for shard in stored]
         names = [weight.name if weight else "float" for weight in weights]
         for shard, name in zip(stored, names, strict=True):
             if name != names[0]:
                 problem = f"is {name}, but is fused with {stored[0].name}, which is {names[0]}"
                 raise shard.error("weight", f"{problem}: quantize them alike")
-        if parts := [weight for weight in weights if weight]:
+        parts = [
+            cut(weight or shard.floats(), own, layer)
+            for weight, shard, own in zip(weights, stored, owned, strict=True)
+        ]
+        if weights[0]:
             self.install(layer, parts, device)
         else:
-            matrix = torch.cat([shard.matrix(*FLOATS) for shard in stored])
+            matrix = torch.cat([part.values for part in parts])
             layer.weight = nn.Parameter(matrix.to(device, layer.params_dtype), requires_grad=False)
             layer.quant_method = UnquantizedLinearMethod()
         for suffix in self.format.tensors.keys() - {"weight"}:  # LoRA asks `weight` for its device
@@ -80,10 +92,12 @@ class QuantizedMethod(LinearMethodBase):
 
 def with_bias(parts: list[Weight], layer: Any) -> list[Weight]:
     """Give each part its share of the layer's bias, unless its format has supplied one."""
+    if isinstance(layer, RowParallelLinear) and layer.tp_rank:  # the ranks' results are added up
+        return [replace(part, bias=None) for part in parts]
     if layer.bias is None or getattr(layer, "skip_bias_add", False):
         return parts
     sizes = [len(part.values) for part in parts]
-    shares = layer.bias.data.cpu()[: sum(sizes)].split(sizes)
+    shares = layer.bias.data.cpu().split(sizes)
     return [
         replace(part, bias=share) if part.bias is None else part
         for part, share in zip(parts, shares, strict=True)

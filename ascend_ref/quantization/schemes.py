@@ -1,4 +1,4 @@
-# Exported from notebooks/features/06_quantization.md; last synced as e5c7a7656f9b.
+# Exported from notebooks/features/06_quantization.md; last synced as 54a35b142fc1.
 """The ways to multiply by a quantized weight. Only these call the integer operators."""
 
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_ref import ops
+from ascend_ref.device.current import current_device
 from ascend_ref.quantization.weights import Weight
 
 
@@ -40,7 +41,8 @@ class WeightOnly:
 
 class Dynamic:
     def __init__(self, weight: Weight, dtype: torch.dtype, device: torch.device) -> None:
-        self.values = ops.npu_format_cast(place(weight.values.T, torch.int8, device), ops.NZ)
+        values = place(weight.values.T, torch.int8, device)
+        self.values = current_device().pack(values, also_table=weight.table)
         self.scales = place(weight.scales[:, 0], torch.float32, device)
         self.bias = None if weight.bias is None else place(weight.bias, torch.float32, device)
 
@@ -79,7 +81,7 @@ def scheme(
     weight: Weight, dtype: torch.dtype, device: torch.device
 ) -> WeightOnly | Dynamic | Static:
     plain = weight.bits == 8 and not weight.group and not weight.zeros.any()
-    if weight.inputs == "half" or not plain:
+    if weight.inputs == "half" or weight.order is not None or not plain:
         return WeightOnly(weight, dtype, device)
     if weight.inputs == "dynamic":
         return Dynamic(weight, dtype, device)
@@ -108,7 +110,7 @@ class Product:
 
     def __init__(self, parts: Sequence[Weight], dtype: torch.dtype, device: torch.device) -> None:
         self.pieces = [
-            scheme(part.rows(start, start + MOST_OUTPUTS), dtype, device)
+            scheme(part.rows(slice(start, start + MOST_OUTPUTS)), dtype, device)
             for part in stack(parts)
             for start in range(0, len(part.values), MOST_OUTPUTS)
         ]

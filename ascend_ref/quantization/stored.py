@@ -1,10 +1,12 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 7ba2f1a1a8cd.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 13d029ac174d.
 """A layer's tensors as a checkpoint stores them, checked as they are taken."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from ascend_ref.quantization.weights import Weight
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -40,6 +42,11 @@ class Stored:
 
     def matrix(self, *dtypes: torch.dtype) -> Tensor:
         return self.take("weight", dtypes, (self.outputs, self.inputs))
+
+    def floats(self) -> Weight:
+        """A layer that was left in float, in the form of the others, so that it is cut alike."""
+        ones = torch.ones(self.outputs, 1)
+        return Weight(self.matrix(*FLOATS), ones, 0 * ones, bits=16)
 
     def group(self, size: int | None) -> int:
         """A group size as `Weight` has it. Files spell "the whole row" as 0, -1 or null."""

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/06_quantization.md; last synced as 80f39b41f3f0.
+# Exported from notebooks/features/06_quantization.md; last synced as e184381317ba.
 """One plain form for a quantized weight, whichever file it came from."""
 
 from dataclasses import dataclass, replace
@@ -25,13 +25,19 @@ class Weight:
     input_scale: float = 1.0  # these two are for static inputs
     input_zero: float = 0.0
     bias: Tensor | None = None  # [N]
+    table: bool = False  # whether its rows are also looked up, as embeddings
 
     @property
     def name(self) -> str:
         return f"W{self.bits}A16" if self.inputs == "half" else f"W{self.bits}A8 {self.inputs}"
 
-    def rows(self, start: int, stop: int) -> Self:
-        return replace(self, **{name: tensor[start:stop] for name, tensor in self.by_row().items()})
+    def restored(self) -> Tensor:
+        """The real numbers, with the columns in the order in which they are stored."""
+        groups = torch.arange(self.values.shape[1]) // (self.group or self.values.shape[1])
+        return (self.values - self.zeros[:, groups]) * self.scales[:, groups]
+
+    def rows(self, index: slice | Tensor) -> Self:
+        return replace(self, **{name: tensor[index] for name, tensor in self.by_row().items()})
 
     def by_row(self) -> dict[str, Any]:
         """The tensors that have an entry for each output."""

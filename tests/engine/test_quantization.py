@@ -212,35 +212,37 @@ def test_fp8_in_blocks_as_deepseek_and_qwen_publish_it(tmp_path):
     assert products(llm) == (0, 4, 5)
 
 
-def test_biases_that_the_architecture_lacks(tmp_path):
+def shift_a_norm(tensors, config, description):
     """Shift a norm's output and take the shift out in the next biases: the model is the same."""
-
-    def shift(tensors, config, description):
-        config["mlp_bias"] = False  # so that the model has no room for these either
-        amount, layer = torch.linspace(-1, 1, 64), "model.layers.1"
-        tensors[f"{layer}.post_attention_layernorm.bias"] = amount
-        description[f"{layer}.post_attention_layernorm.bias"] = "FLOAT"
-        for name in (f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"):
-            tensors[f"{name}.bias"] -= reference.get_submodule(name).weight.data @ amount
-
+    config["mlp_bias"] = False  # so that the model has no room for these either
+    amount, layer = torch.linspace(-1, 1, 64), "model.layers.1"
+    tensors[f"{layer}.post_attention_layernorm.bias"] = amount
+    description[f"{layer}.post_attention_layernorm.bias"] = "FLOAT"
     reference = dequantized("modelslim-w8a16")
-    assert error(engine(edited("modelslim-w8a16", tmp_path, shift)), reference) < EXACT
+    for name in (f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"):
+        tensors[f"{name}.bias"] -= reference.get_submodule(name).weight.data @ amount
+
+
+def test_biases_that_the_architecture_lacks(tmp_path):
+    llm = engine(edited("modelslim-w8a16", tmp_path, shift_a_norm))
+    assert error(llm, dequantized("modelslim-w8a16")) < EXACT
+
+
+def quantize_head(tensors, config, description):
+    head = tensors["lm_head.weight"].float()
+    scale = head.abs().amax(1, keepdim=True) / 127
+    tensors["lm_head.weight"] = (head / scale).round().to(torch.int8)
+    tensors["lm_head.weight_scale"], tensors["lm_head.weight_offset"] = scale, 0 * scale
+    description["lm_head.weight"] = "W8A16"
+    key = "model.layers.0.self_attn.k_proj"  # twice the step, and the same function
+    bias = tensors[f"{key}.bias"] / (2 * tensors[f"{key}.deq_scale"])
+    tensors[f"{key}.quant_bias"] = bias.round().int()
+    for suffix, factor in (("input_scale", 2), ("deq_scale", 2), ("input_offset", 0)):
+        tensors[f"{key}.{suffix}"] *= factor
 
 
 def test_a_quantized_head_and_shards_with_their_own_input_scales(tmp_path):
-    def change(tensors, config, description):
-        head = tensors["lm_head.weight"].float()
-        scale = head.abs().amax(1, keepdim=True) / 127
-        tensors["lm_head.weight"] = (head / scale).round().to(torch.int8)
-        tensors["lm_head.weight_scale"], tensors["lm_head.weight_offset"] = scale, 0 * scale
-        description["lm_head.weight"] = "W8A16"
-        key = "model.layers.0.self_attn.k_proj"  # twice the step, and the same function
-        bias = tensors[f"{key}.bias"] / (2 * tensors[f"{key}.deq_scale"])
-        tensors[f"{key}.quant_bias"] = bias.round().int()
-        for suffix, factor in (("input_scale", 2), ("deq_scale", 2), ("input_offset", 0)):
-            tensors[f"{key}.{suffix}"] *= factor
-
-    llm = engine(edited("modelslim-w8a8", tmp_path, change))
+    llm = engine(edited("modelslim-w8a8", tmp_path, quantize_head))
     assert error(llm, dequantized("modelslim-w8a8")) < ROUNDED
     assert products(llm) == (8, 1, 2)
 
@@ -260,7 +262,7 @@ def rounded_model(folder, bits, group):
 @pytest.mark.parametrize(
     ("family", "tied", "option", "bits", "group", "limit", "calls"),
     [
-        emulated("llama", True, "w8a8_dynamic", 8, 0, 0.15, (8, 1, 0)),
+        emulated("llama", True, "w8a8_dynamic", 8, 0, 0.15, (9, 0, 2)),  # two rotations
         ("qwen2", False, "w8a16", 8, 0, EXACT, (0, 9, 0)),
         ("qwen3", True, "w4a16", 4, 32, EXACT, (0, 9, 0)),
         ("phi3", False, "w8a16", 8, 0, EXACT, (0, 9, 0)),  # fused on disk

@@ -1,0 +1,86 @@
+# Exported from notebooks/features/11_shares.md; last synced as deb57610471b.
+"""Cut a quantized weight down to one rank's share of it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from ascend_ref.quantization.weights import Weight
+
+Share = tuple[int, Tensor]  # how many outputs a matrix has in the file, and which of them are ours
+
+
+def output_shares(layer: Any) -> list[Share]:
+    """One for each of the parts that were fused into the layer."""
+    if isinstance(layer, VocabParallelEmbedding):
+        rows = torch.arange(layer.num_embeddings_per_partition)
+        rows += layer.shard_indices.org_vocab_start_index
+        return [(layer.org_vocab_size, rows.clamp(max=layer.org_vocab_size - 1))]
+    split = isinstance(layer, ColumnParallelLinear)
+    ranks, rank = (layer.tp_size, layer.tp_rank) if split else (1, 0)
+    shares = []
+    for part, size in enumerate(layer.output_partition_sizes):
+        copies = getattr(layer, "num_kv_head_replicas", 1) if part else 1
+        shares.append((size * ranks // copies, torch.arange(size) + rank // copies * size))
+    return shares
+
+
+def joined(shares: list[Share]) -> Share:
+    total, rows = 0, []
+    for outputs, own in shares:
+        rows.append(own + total)
+        total += outputs
+    return total, torch.cat(rows)
+
+
+def own_heads(channels: Tensor, width: int) -> Tensor:
+    """This rank's `width` entries of the last dimension, which covers every KV head."""
+    shares, group = channels.split(width, -1), get_tp_group()
+    return shares[group.rank_in_group * len(shares) // group.world_size].contiguous()
+
+
+UNIT = 32  # the operators take groups in multiples of this
+
+
+def regroup(weight: Weight, parents: Tensor, size: int, **changes: Any) -> Weight:
+    """New groups of `size`, each with the scale and zero point of the old one that it names."""
+    scales, zeros = weight.scales[:, parents], weight.zeros[:, parents]
+    return replace(weight, scales=scales, zeros=zeros, group=size * (len(parents) > 1), **changes)
+
+
+def input_share(weight: Weight, start: int, stop: int) -> Weight:
+    """The weight that multiplies `x[:, start:stop]`."""
+    values, size = weight.values[:, start:stop], math.gcd(weight.group, start, stop)
+    if not weight.group:
+        return replace(weight, values=values)
+    if weight.order is not None or size % UNIT:
+        return scattered_share(weight, start, stop)
+    return regroup(weight, torch.arange(start, stop, size) // weight.group, size, values=values)
+
+
+def scattered_share(weight: Weight, start: int, stop: int) -> Weight:
+    inputs = torch.arange(weight.values.shape[1]) if weight.order is None else weight.order
+    (own,) = ((start <= inputs) & (inputs < stop)).nonzero(as_tuple=True)
+    groups = own // weight.group
+    members = groups.bincount()
+    filling = -members % UNIT
+    places = torch.arange(len(own)) + (filling.cumsum(0) - filling)[groups]
+    parents = torch.repeat_interleave((members + filling) // UNIT)
+
+    values = weight.zeros[:, parents].to(torch.int8).repeat_interleave(UNIT, 1)
+    order = torch.zeros(values.shape[1], dtype=torch.int64)
+    values[:, places], order[places] = weight.values[:, own], inputs[own] - start
+    return regroup(weight, parents, UNIT, values=values, order=order)
+
+
+def cut(weight: Weight, outputs: Tensor, layer: Any) -> Weight:
+    if isinstance(layer, RowParallelLinear) and layer.tp_size > 1:
+        size = layer.input_size_per_partition
+        return input_share(weight, layer.tp_rank * size, (layer.tp_rank + 1) * size)
+    return weight.rows(outputs)

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/02_plugin.md; last synced as 445504f4b3af.
+# Exported from notebooks/engine/02_plugin.md; last synced as 7f914be46739.
 """What vLLM asks about the hardware before it builds an engine."""
 
 from __future__ import annotations
@@ -55,20 +55,6 @@ class AscendPlatform(Platform):
     def is_pin_memory_available(cls) -> bool:
         return device.pins_memory
 
-    def is_sleep_mode_available(self) -> bool:
-        return True
-
-    @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
-        from vllm import envs
-
-        if (
-            envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
-            and parser
-            and parser.get_default("middleware") == []
-        ):
-            parser.set_defaults(middleware=["ascend_ref.controls.statuses.BadAdapterIs400"])
-
     @classmethod
     def import_kernels(cls) -> None:
         """vLLM's compiled kernels are CUDA's. We need none of them."""
@@ -99,10 +85,6 @@ class AscendPlatform(Platform):
         return True
 
     @classmethod
-    def get_device_communicator_cls(cls) -> str:
-        return "ascend_ref.parallel.dispatch.Communicator"
-
-    @classmethod
     def support_static_graph_mode(cls) -> bool:
         return True
 
@@ -113,6 +95,24 @@ class AscendPlatform(Platform):
         return CUDAGraphCaptureDefaults(
             max_prefill_tokens=most, max_decode_requests=most, max_decode_tokens=most
         )
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "ascend_ref.parallel.dispatch.Communicator"
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm import envs
+
+        if (
+            envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+            and parser
+            and parser.get_default("middleware") == []
+        ):
+            parser.set_defaults(middleware=["ascend_ref.controls.statuses.BadAdapterIs400"])
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:

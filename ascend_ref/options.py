@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as d740a35a982b.
+# Exported from notebooks/engine/03_options.md; last synced as fb6990f951b8.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 from collections.abc import Sequence
@@ -132,9 +132,9 @@ def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
         ("lora_config.lora_dtype", dtype, "adapters are applied in the model's dtype"),
         ("lora_config.fully_sharded_loras", [False], "adapters are not sharded"),
         ("lora_config.split_k_reduction", ["atomic"], CUDA_ONLY),
-        ("lora_config.max_expert_lora_rank", [None], absent),
-        ("lora_config.enable_mixed_moe_lora_format", [False], absent),
-        ("lora_config.enable_moe_shared_loras", [False], absent),
+        ("lora_config.max_expert_lora_rank", [None], "experts take no adapters"),
+        ("lora_config.enable_mixed_moe_lora_format", [False], "experts take no adapters"),
+        ("lora_config.enable_moe_shared_loras", [False], "experts take no adapters"),
         ("lora_config.default_mm_loras", [None], absent),
         ("lora_config.enable_tower_connector_lora", [False], absent),
         ("lora_config.max_lora_cls_labels", [None], absent),

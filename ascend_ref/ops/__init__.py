@@ -1,10 +1,18 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 045f0ca1f65c.
+# Exported from notebooks/operators/01_contracts.md; last synced as 1991985c4253.
 """Every operator the backend calls, under torch_npu's name and signature, on any device."""
 
 from ascend_ref.ops.attention import (
     npu_fused_infer_attention_score,
     npu_fused_infer_attention_score_out,
     npu_scatter_pa_kv_cache,
+)
+from ascend_ref.ops.experts import (
+    normalize,
+    npu_grouped_matmul,
+    npu_moe_gating_top_k,
+    npu_moe_init_routing_v2,
+    npu_moe_token_unpermute,
+    pack_experts,
 )
 from ascend_ref.ops.heads import npu_transpose_batchmatmul
 from ascend_ref.ops.layers import (
@@ -33,7 +41,8 @@ from ascend_ref.ops.sampling import argmax, draw, npu_top_k_top_p
 
 __all__ = [
     "ND", "NZ", "OPERATORS", "ContractError", "Operator", "argmax", "card_rules", "columns",
-    "count_calls",
+    "count_calls", "normalize", "npu_grouped_matmul", "npu_moe_gating_top_k",
+    "npu_moe_init_routing_v2", "npu_moe_token_unpermute", "pack_experts",
     "draw", "embedding", "linear", "npu_add_rms_norm", "npu_convert_weight_to_int4pack",
     "npu_dynamic_quant", "npu_format_cast", "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_out", "npu_mrope", "npu_quant_matmul", "npu_quantize",

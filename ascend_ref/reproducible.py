@@ -1,4 +1,4 @@
-# Exported from notebooks/features/09_reproducible.md; last synced as 5d2659fe5ef1.
+# Exported from notebooks/features/12_reproducible.md; last synced as 5d2659fe5ef1.
 """What `VLLM_BATCH_INVARIANT=1` asks of the parts above the operators."""
 
 from collections.abc import Sequence

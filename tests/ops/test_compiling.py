@@ -100,7 +100,7 @@ def test_the_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):
     assert file.stat().st_size > 200
 
     with monkeypatch.context() as stranger:  # another user's file is neither run nor replaced
-        stranger.setattr(os, "getuid", lambda me=os.getuid(): me + 1)
+        stranger.setattr(os, "getuid", lambda: os.geteuid() + 1)
         file.write_bytes(planted := hashlib.sha256(b"planted").digest() + b"planted")
         assert code() != b"planted" and file.read_bytes() == planted
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/models/03_latent_attention.md; last synced as d1e1975496fb.
+# Exported from notebooks/models/03_latent_attention.md; last synced as 5a18c59e1cc9.
 """DeepSeek's latent attention, in its absorbed form. Importing this registers it."""
 
 from typing import Any, cast
@@ -11,6 +11,7 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 
 from ascend_ref import ops
+from ascend_ref.device.current import current_device
 from ascend_ref.layers.attention import AscendAttentionBackend, PagedAttention, Paging
 from ascend_ref.models.latent_limits import LATENT, ROPE
 from ascend_ref.ops.heads import SWAPPED, WIDEST
@@ -39,7 +40,7 @@ class LatentCache(PagedAttention):
         paging.attend(
             query,
             *self.read,
-            query_rope=query_rope,
+            query_rope=current_device().borrow(query_rope),
             block_table=paging.block_table,
             actual_seq_lengths=paging.query_ends,
             actual_seq_lengths_kv=paging.kv_lengths,
@@ -65,7 +66,7 @@ class AbsorbedAttention(Attention):
         )
         self.key_size, self.parts = key_size, parts
 
-    def process_weights_after_loading(self, *_: object) -> None:
+    def process_weights_after_loading(self) -> None:
         layer: Any = self.parts.kv_b_proj
         product = getattr(layer.quant_method, "product", None)
         if product and isinstance(product.pieces[0], Static):
@@ -73,11 +74,7 @@ class AbsorbedAttention(Attention):
         identity = torch.eye(LATENT, dtype=self.dtype).to(self.parts.kv_a_layernorm.weight.device)
         both = layer(identity)[0].view(LATENT, self.num_heads, -1).transpose(0, 1)
         keys, values = both.tensor_split([self.key_size], 2)
-        for name, matrices in {"to_latent": keys.mT, "from_latent": values}.items():
-            if hasattr(self, name):
-                getattr(self, name).copy_(matrices)
-            else:
-                self.register_buffer(name, matrices.contiguous(), persistent=False)
+        self.to_latent, self.from_latent = keys.mT.contiguous(), values.contiguous()
 
     def attend(self, query: Tensor, query_rope: Tensor, latent: Tensor, key_rope: Tensor) -> Tensor:
         paging, cache = get_attention_context(self.layer_name)[0], cast(LatentCache, self.impl)

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/03_speculation.md; last synced as 99d1c1a630f9.
+# Exported from notebooks/features/03_speculation.md; last synced as 24ceaf4b7ea4.
 """The speculative methods that are built, and the options that each one honours."""
 
 from dataclasses import fields
@@ -65,23 +65,18 @@ def refusals(config: VllmConfig) -> list[str]:
         problems.append("speculative_config.enforce_eager cannot be off while the target's is on")
     if name.startswith("eagle") and options.draft_model_config.quantization:
         problems.append("speculative_config.model is a quantized EAGLE head, which is not built")
-    return problems + [problem for problem, found in conflicts(config).items() if found]
+    return problems + [problem for problem, found in conflicts(name, config).items() if found]
 
 
-def conflicts(config: VllmConfig) -> dict[str, object]:
+def conflicts(name: str, config: VllmConfig) -> dict[str, object]:
     """What speculation cannot be combined with, and whether this engine asks for it."""
-    options, target, parallel = (
-        config.speculative_config,
-        config.model_config,
-        config.parallel_config,
-    )
+    options, target = config.speculative_config, config.model_config
     assert options is not None
-    name, draft = options.method, options.draft_model_config
-    modelled, predictor = "draft_load_config" in METHODS[str(name)].options, name == "mtp"
+    draft = options.draft_model_config
+    modelled, predictor = "draft_load_config" in METHODS[name].options, name == "mtp"
     return {
-        "speculation is not built for pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        f"{name} is not built for data parallelism over a mixture of experts": (
-            modelled and parallel.data_parallel_size > 1 and (target.is_moe or draft.is_moe)
+        f"{name} is not built for a mixture of experts with data_parallel_size": (
+            modelled and target.is_moe and config.parallel_config.data_parallel_size > 1
         ),
         f"{name} cannot see images: use ngram or suffix, or pass --language-model-only": (
             modelled and target.supports_multimodal_inputs

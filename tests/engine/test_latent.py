@@ -52,6 +52,17 @@ def test_family(name):
     assert (layer.keys.shape, layer.values.shape) == ((6, 128, 1, 512), (6, 128, 1, 64))
 
 
+@emulated
+def test_new_weights_reach_the_absorbed_matrices():
+    first, second = (checkpoint("deepseek-v3-yarn", seed=seed) for seed in (0, 1))
+    llm = engine(first, enable_sleep_mode=True, **graphs("FULL_DECODE_ONLY", 1))
+    llm.sleep(level=2)
+    llm.wake_up()
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": second})
+    (output,) = generate(llm, [random_prompt(20)], greedy(3))
+    assert worst_error(second, output) <= TOLERANCE[llm.model_config.dtype]
+
+
 @thorough
 @emulated
 def test_128_heads_in_bfloat16():
@@ -128,8 +139,8 @@ def test_heads_and_drafts_on_two_ranks():
         ({"attention_bias": True}, {}, "attention_bias"),
         ({}, {"enable_lora": True}, "LoRA is not built"),
         ({"num_nextn_predict_layers": 3}, MTP, "num_nextn_predict_layers"),
-        ({}, MTP | {"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        ({}, MTP | {"data_parallel_size": 2}, "data parallelism"),
+        ({}, MTP | {"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
+        ({}, MTP | {"data_parallel_size": 2}, "data_parallel_size"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

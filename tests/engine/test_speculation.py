@@ -17,8 +17,10 @@ from ascend_ref import ops
 from ascend_ref.runner import step
 from tools.drafting import acceptance, proposals
 from tools.oracle import TOLERANCE, check, generate, greedy, logits
+from tools.pictures import tiny_vision_model
+from tools.ranks import Ranks
 from tools.server import serve
-from tools.tiny import ENGINE, engine, random_prompt, tiny_model
+from tools.tiny import ENGINE, engine, random_prompt, tiny_model, worker
 from tools.tiny_drafters import drafter, regret, target
 
 emulated = pytest.mark.emulated
@@ -165,6 +167,55 @@ def test_verifying_and_drafting_are_graphed():
         generate(llm, [random_prompt(100)], greedy(12))
     assert counts.drafted > 6
     assert calls["npu_swiglu"] == 4 + 1  # the prompt, in the target's layers and in the head
+
+
+def test_lookup_with_several_groups_of_layers():
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 100}
+    kinds["tie_word_embeddings"] = False  # or it would repeat one token, and every draft be right
+    options = {"prompt_lookup_min": 1, "prompt_lookup_max": 3, **always(5)}
+    llm = speculating(tiny_model("gemma3_text", **kinds), "ngram", SYNC_EAGER, **options)
+    assert len(worker(llm).runner.forward.groups) == 2
+    with acceptance(llm) as counts:  # drafts cross the end of a block, as the window frees one
+        check(llm, [random_prompt(length) for length in (220, 250, 378)], greedy(20))
+    assert 0 < counts.accepted < counts.drafted
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("method", ["suffix", "draft_model", "eagle", "eagle3"])
+def test_two_ranks_draft_as_one_does(method):
+    """With the back-off on, so that its decisions must agree too."""
+    config = {"method": method, "num_speculative_tokens": 3}
+    config |= {} if method == "suffix" else {"model": drafter(method)}
+    options = {"speculative_config": config, "disable_log_stats": False, "max_num_seqs": 2}
+    prompts, params = [random_prompt(200), random_prompt(3)], greedy(40)
+
+    def fates(llm):
+        with acceptance(llm) as counts:
+            for _ in range(2):
+                check(llm, prompts, params)
+        return counts.accepted, counts.drafted
+
+    with Ranks(target(), tensor_parallel_size=2, **options) as llm:
+        accepted, drafted = llm.call(fates)
+    assert 0 < accepted <= drafted and (accepted, drafted) == fates(engine(target(), **options))
+
+
+@pytest.mark.thorough
+def test_a_model_drafter_with_window_and_full_layers():
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 100}
+    model = tiny_model("gemma3_text", tie_word_embeddings=False, **kinds)
+    llm = speculating(model, "draft_model", SYNC_EAGER, model=model, **always(3))
+    with acceptance(llm) as counts:
+        check(llm, [random_prompt(378)], greedy(13))
+    assert counts.accepted == counts.drafted > 0  # it drafts for itself
+
+
+def test_a_model_drafter_is_refused_with_images():
+    model = tiny_vision_model("qwen2_vl")
+    config = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+    arguments = EngineArgs(model=model, speculative_config=config, **ENGINE)
+    with pytest.raises(ValueError, match="cannot see images"):
+        arguments.create_engine_config()
 
 
 def test_a_schedule_by_batch_size_is_followed():

@@ -1,67 +1,69 @@
-# Exported from notebooks/scaling/09_controls.md; last synced as cfa60d27ffd5.
+# Exported from notebooks/scaling/09_controls.md; last synced as 6a61f2365a54.
 """Time the stages of a step, and record traces. Neither is in a step's way until it is asked."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from vllm.config import ProfilerConfig
+from vllm.config.profiler import validate_profile_prefix
+from vllm.distributed.utils import get_worker_rank_suffix
+from vllm.logger import init_logger
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 
+from ascend_ref.controls import refuse
+from ascend_ref.controls.settings import read_settings
 from ascend_ref.device.base import Device
 from ascend_ref.runner.runner import Runner
 from ascend_ref.speculation.speculator import Speculator
+from ascend_ref.worker import Worker
 
+logger = init_logger("vllm.ascend_ref")
 STAGES = ("prepare", "forward", "sample", "draft")
+METHODS = ("launch", "run", "sample", "propose")  # in which they begin
 
 
 class Stages:
     """Names each stage in traces and, if `timed`, adds up the time that it takes."""
 
     def __init__(self, runner: Runner, speculator: Speculator | None, timed: bool) -> None:
-        self.device, self.timed, self.clock = runner.device, timed, time.perf_counter
-        self.seconds, self.calls = dict.fromkeys(STAGES, 0.0), Counter[str]()
+        self.device, self.timed = runner.device, timed
+        self.seconds, self.steps = dict.fromkeys(STAGES, 0.0), 0
         self.current: str | None = None
         self.since = 0.0
-        for owner, method, stage in [
-            (runner, "launch", "prepare"),
-            (runner.forward, "run", "forward"),
-            (runner.model, "compute_logits", "forward"),
-            (runner, "sample", "sample"),
-            (speculator, "propose", "draft"),
-        ]:
-            if hasattr(owner, method):
-                setattr(owner, method, self.watch(getattr(owner, method), method, stage))
+        methods = zip((runner, runner, runner, speculator), METHODS, STAGES, strict=True)
+        for owner, method, stage in methods:
+            if owner:
+                setattr(owner, method, self.watch(getattr(owner, method), stage))
 
-    def watch(self, function: Callable[..., Any], name: str, stage: str) -> Callable[..., Any]:
+    def watch(self, function: Callable[..., Any], stage: str) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            self.calls[name] += 1
-            outer = self.switch(stage)
-            try:
-                with torch.profiler.record_function(stage):
-                    return function(*args, **kwargs)
-            finally:
-                self.switch(outer)
+            self.steps += stage == "forward"
+            self.switch(stage)
+            with torch.profiler.record_function(stage):
+                result = function(*args, **kwargs)
+            if stage != "forward":
+                self.switch(None)
+            return result
 
         return watched
 
-    def switch(self, stage: str | None) -> str | None:
-        """Charge the time so far to the present stage, and return it."""
+    def switch(self, stage: str | None) -> None:
+        """Charge the time so far to the present stage, and begin another."""
         if self.timed:
             self.device.mark()()
-            now = self.clock()
+            now = time.perf_counter()
             if self.current:
                 self.seconds[self.current] += now - self.since
-            self.since = now
-        before, self.current = self.current, stage
-        return before
+            self.current, self.since = stage, now
 
     def take(self) -> dict[str, float]:
         """The number of steps since the last call, and each stage's mean in milliseconds."""
-        steps = self.calls["run"]
+        steps = self.steps
         means = {stage: 1000 * total / max(steps, 1) for stage, total in self.seconds.items()}
-        self.seconds, self.calls = dict.fromkeys(STAGES, 0.0), Counter()
+        self.seconds, self.steps = dict.fromkeys(STAGES, 0.0), 0
         return {"steps": steps, **means}
 
 
@@ -80,12 +82,10 @@ def start_trace(
             active=active,
             repeat=1,
         )
-    zipped = {"use_gzip": config.torch_profiler_use_gzip} if tools is torch.profiler else {}
+    writer = device.trace_writer(config.torch_profiler_dir, name, config.torch_profiler_use_gzip)
     options = {
         "schedule": schedule,
-        "on_trace_ready": tools.tensorboard_trace_handler(
-            config.torch_profiler_dir, name, **zipped
-        ),
+        "on_trace_ready": writer,
         "record_shapes": config.torch_profiler_record_shapes,
         "profile_memory": config.torch_profiler_with_memory,
         "with_stack": config.torch_profiler_with_stack,
@@ -94,3 +94,51 @@ def start_trace(
     profiler = tools.profile(**options | extras)
     profiler.start()
     return profiler
+
+
+class ProfiledWorker(Worker):
+    trace: Any = None  # between `start_profile` and `stop_profile`
+    stages: Stages | None = None
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        timed = read_settings(self.vllm_config).step_profile
+        if timed or self.vllm_config.profiler_config.profiler:
+            self.stages = Stages(self.runner, self.speculator, timed)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        if self.trace and scheduler_output.num_scheduled_tokens:
+            try:
+                self.trace.step()
+            except Exception:
+                logger.exception("The profiler failed, and has been given up")
+                self.trace = None
+        return super().execute_model(scheduler_output)
+
+    def step_profile(self) -> dict[str, float]:
+        if not (self.stages and self.stages.timed):
+            refuse("step_profile", 'start with {"step_profile": true} in --additional-config')
+        return self.stages.take()
+
+    def profile(
+        self,
+        is_start: bool = True,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+        profiler_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        if not (config := self.vllm_config.profiler_config).profiler:
+            refuse("Profiling", "the engine was started without --profiler-config")
+        if is_start and not self.trace:
+            parts = validate_profile_prefix(profile_prefix), get_worker_rank_suffix(self.rank)
+            delay = config.delay_iterations if delay_iterations is None else delay_iterations
+            most = config.max_iterations if max_iterations is None else max_iterations
+            name = "_".join(filter(None, parts))
+            self.trace = start_trace(
+                self.hardware, config, name, delay, most, profiler_kwargs or {}
+            )
+        elif not is_start and self.trace:
+            trace, self.trace = self.trace, None
+            trace.stop()

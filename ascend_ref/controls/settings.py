@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/08_scheduling.md; last synced as 026bf0455a4c.
+# Exported from notebooks/scaling/08_scheduling.md; last synced as 406803856d3c.
 """What `--additional-config` may say, and the options of the controls that we refuse."""
 
 from collections.abc import Sequence
@@ -29,9 +29,11 @@ def read_settings(config: VllmConfig) -> Settings:
 
 
 def policy_scheduler(config: VllmConfig) -> str | None:
-    policy = POLICIES.get(read_settings(config).scheduling)
+    """The scheduler that these settings and LoRA need, or None if vLLM's own will do."""
     kind = "Async" if config.scheduler_config.async_scheduling else ""
-    return policy and f"ascend_ref.controls.scheduling.{kind}{policy}"
+    if policy := POLICIES.get(read_settings(config).scheduling):
+        return f"ascend_ref.controls.scheduling.{kind}{policy}"
+    return f"ascend_ref.lora.scheduler.{kind}AdapterScheduler" if config.lora_config else None
 
 
 def limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
@@ -48,7 +50,7 @@ def limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
     if config.weight_transfer_config:
         rows += [("weight_transfer_config.backend", ["inproc", "file"], "others are not built")]
     if scheduler := policy_scheduler(config):
-        rows += [("scheduler_config.scheduler_cls", [scheduler], "additional_config asks for it")]
+        rows += [("scheduler_config.scheduler_cls", [scheduler], "LoRA or the policy needs it")]
     if read_settings(config).scheduling == "paced":
         rows += [("scheduler_config.enable_chunked_prefill", [True], chunks)]
         rows += [("scheduler_config.disable_chunked_mm_input", [False], chunks)]

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/06_sleep.md; last synced as e922e5f95b88.
+# Exported from notebooks/scaling/06_sleep.md; last synced as 276d09360976.
 """Find the tensors that a model holds, without knowing what kinds of layer it has."""
 
 from collections.abc import Iterator
@@ -41,10 +41,10 @@ def search(path: str, value: object, above: tuple[int, ...] = ()) -> Iterator[tu
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Its parameters, and whatever its layers keep beside them, by path. Buffers are left out."""
+    """Its parameters and buffers, and whatever its layers keep beside them, by path."""
     found: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     for name, module in model.named_modules():
-        public = {key: value for key, value in vars(module).items() if key[0] != "_"}
-        found.update(search(name, public))
-    buffers = {id(buffer) for buffer in model.buffers()}
-    return {path: t for path, t in found.items() if t.numel() and id(t) not in buffers}
+        if not any(".rotary_embedding" in kind.__module__ for kind in type(module).__mro__):
+            public = {key: value for key, value in vars(module).items() if key[0] != "_"}
+            found.update(search(name, public | dict(module.named_buffers(recurse=False))))
+    return {path: tensor for path, tensor in found.items() if tensor.numel()}

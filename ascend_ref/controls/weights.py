@@ -1,6 +1,7 @@
-# Exported from notebooks/scaling/07_weights.md; last synced as 20fa9ee9691c.
+# Exported from notebooks/scaling/07_weights.md; last synced as 4679ae80b69d.
 """Write new weights into a loaded model, at the addresses that its graphs hold."""
 
+import gc
 from collections.abc import Callable, Generator, Iterable
 from copy import copy
 from functools import cached_property, partial, update_wrapper
@@ -56,6 +57,8 @@ class Skeleton:
             loader = getattr(parameter, "weight_loader", default_weight_loader)
             parameter.weight_loader = update_wrapper(partial(self.write, name, loader), loader)
             parameter.data = hollow(parameter)
+        for name, buffer in self.model.named_buffers():  # a checkpoint may hold some of these
+            buffer.data = live.get(name, buffer)
 
     def read(self, name: str) -> Tensor:
         return turned(name, plain(self.live[name]))
@@ -133,11 +136,10 @@ def rebuild(config: VllmConfig, live: dict[str, Tensor], weights: Named) -> set[
 
 
 class Weights:
-    def __init__(self, config: VllmConfig, model: nn.Module) -> None:
-        """Call this before the model's layers are given their cache."""
+    def __init__(self, config: VllmConfig, model: Any, entry: Callable[[Named], object]) -> None:
+        """Call this before the layers have their cache. `model.load_weights` becomes `entry`."""
         self.config, self.tensors = config, tensors_of(model)
-        self.parameters = {name: p for name, p in model.named_parameters() if p.numel()}
-        self.missing: set[str] = set()  # parameters that were discarded, and not loaded since
+        model.load_weights = entry  # the model's own cannot write to packed weights
 
     @cached_property
     def skeleton(self) -> Skeleton | None:
@@ -152,8 +154,7 @@ class Weights:
         """Returns the names of the parameters that were written, if the model tells."""
         with set_current_vllm_config(self.config):
             if self.skeleton:
-                loaded = self.skeleton.load(weights)
-            else:
-                loaded = rebuild(self.config, self.tensors, weights)
-        self.missing -= self.missing if loaded is None else loaded
+                return self.skeleton.load(weights)
+            loaded = rebuild(self.config, self.tensors, weights)
+        gc.collect()  # the twin's layers refer to each other
         return loaded

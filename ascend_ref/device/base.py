@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 8168a9774ce2.
+# Exported from notebooks/devices/01_devices.md; last synced as a429aefd9a6b.
 """What the layers and the runner need from a device, beyond its operators."""
 
 from abc import ABC, abstractmethod
@@ -91,6 +91,10 @@ class Device(ABC):
     @abstractmethod
     def trim(self) -> None:
         """Give back what nobody uses, including the pool of graphs that are gone."""
+
+    def trace_writer(self, folder: str, name: str, gzip: bool) -> Any:
+        """The profiler's `on_trace_ready`."""
+        return self.profiler.tensorboard_trace_handler(folder, name, use_gzip=gzip)
 
     @abstractmethod
     def capturing(self) -> AbstractContextManager[object]:

@@ -1,8 +1,9 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 93a7123df176.
+# Exported from notebooks/devices/01_devices.md; last synced as b8af537163cc.
 """An Ascend card, through torch_npu. The emulator runs this same class."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch_npu
@@ -87,26 +88,20 @@ class NpuDevice(Device):
         return borrow(tensor)
 
     def overwrite(self, weight: torch.Tensor, values: torch.Tensor) -> None:
-        if torch_npu.get_npu_format(weight) == ops.NZ:
+        if not weight.is_cpu and torch_npu.get_npu_format(weight) == ops.NZ:
             values = ops.npu_format_cast(values.contiguous().to("npu"), ops.NZ)
         weight.copy_(values)
 
     def release(self, kept: Storages, dropped: Storages) -> Callable[[], None]:
-        torch_npu.npu.synchronize()
-        away: list[tuple[torch.UntypedStorage, int, torch.Tensor | None]] = []
-        for index, storage in enumerate(dropped + kept):
-            size, copy = storage.nbytes(), None
-            if index >= len(dropped):
-                copy = exchange(storage, torch.empty(size, dtype=torch.uint8, device="npu")).cpu()
-            exchange(storage, torch.empty(0, dtype=torch.uint8, device="npu"))
-            away.append((storage, size, copy))
+        away = [(storage, storage.nbytes(), download(storage)) for storage in kept]
+        away += [(storage, storage.nbytes(), torch.empty(0)) for storage in dropped]
+        for storage, *_ in away:
+            exchange(storage, self.zeros((0,), torch.uint8))
 
         def restore() -> None:
             while away:  # if the card is still full, a later call goes on from here
                 storage, size, copy = away[-1]
-                exchange(
-                    storage, self.zeros((size,), torch.uint8) if copy is None else copy.to("npu")
-                )
+                exchange(storage, copy.to("npu") if len(copy) else self.zeros((size,), torch.uint8))
                 away.pop()
 
         return restore
@@ -115,8 +110,18 @@ class NpuDevice(Device):
         self.pool = torch_npu.npu.graph_pool_handle()
         torch_npu.npu.empty_cache()
 
+    def trace_writer(self, folder: str, name: str, gzip: bool) -> Any:
+        return self.profiler.tensorboard_trace_handler(folder, name)  # a folder, never zipped
 
-def exchange(storage: torch.UntypedStorage, other: torch.Tensor) -> torch.Tensor:
+
+def exchange(storage: torch.UntypedStorage, other: torch.Tensor) -> None:
     torch_npu.npu.synchronize()  # a launch that is still queued may not have read its addresses
     storage._swap_data_ptr_(other.untyped_storage())  # type: ignore[attr-defined]
-    return other
+
+
+def download(storage: torch.UntypedStorage) -> torch.Tensor:
+    exchange(storage, raw := torch.empty(storage.nbytes(), dtype=torch.uint8, device="npu"))
+    try:
+        return raw.cpu()
+    finally:
+        exchange(storage, raw)

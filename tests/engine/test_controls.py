@@ -15,10 +15,11 @@ from vllm import LLM, EngineArgs
 
 from ascend_ref import ops
 from ascend_ref.device.current import current_device
-from tests.fixtures.make import HERE
-from tools import tiny_drafters
+from tests.fixtures.make import HERE, SOURCE
+from tools import tiny_deepseek, tiny_drafters
 from tools.adapters import check_adapters, request_for, tiny_adapter
 from tools.oracle import TOLERANCE, check, generate, greedy, reference, worst_error
+from tools.pictures import check_pictures, noise, tiny_vision_model
 from tools.ranks import Ranks
 from tools.tiny import ENGINE, engine, random_prompt, scratch, tiny_model, worker
 
@@ -28,6 +29,11 @@ OWN = {
     "enable_sleep_mode": True,
     "compilation_config": {"cudagraph_capture_sizes": [2]},
     "weight_transfer_config": {"backend": "inproc"},
+}
+FAMILIES = {
+    "deepseek_v3": tiny_deepseek.V3,
+    "gemma3_text": {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
 }
 
 
@@ -99,7 +105,8 @@ def in_use():
 @emulated
 def test_memory_falls_by_each_tag():
     model, cache_bytes = tiny_model(intermediate_size=16384), 32 << 20
-    llm = engine(model, **OWN, enforce_eager=True, kv_cache_memory_bytes=cache_bytes)
+    options = {"kv_cache_memory_bytes": cache_bytes, "sleep_preserve_parameter_names": ["*norm*"]}
+    llm = engine(model, **OWN, **options, enforce_eager=True)
     own = worker(llm)
     weight_bytes = sum(weight.nbytes for weight in own.get_model().parameters())
     for cache_tensor in own.sleeper.memory["kv_cache"]:
@@ -116,6 +123,10 @@ def test_memory_falls_by_each_tag():
     llm.wake_up(["weights"])
     assert in_use() - asleep > 0.8 * weight_bytes
     llm.wake_up()
+    llm.sleep(2)
+    llm.wake_up()
+    reload(llm, weights_iterator=[item for item in tensors(model) if "norm" not in item[0]])
+    assert not incomplete(llm)
     check(llm, PROMPTS[:1], greedy(2))
 
 
@@ -144,7 +155,7 @@ def test_each_way_to_update_weights():
     assert not set(sums[0].items()) & set(llm.collective_rpc("compute_weight_checksums")[0].items())
 
     for item in reference(first).named_parameters():  # a trainer's: float32, with gradients
-        llm.apply_model(lambda model, item=item: model.load_weights([item]))
+        llm.collective_rpc(lambda own, item=item: own.model_runner.model.load_weights([item]))
     assert llm.collective_rpc("compute_weight_checksums") == sums
     assert_runs(llm, first)
 
@@ -167,6 +178,13 @@ def test_each_way_to_update_weights():
     negate(network)
     assert_runs(llm, network)
     reload(llm, weights_path=first)
+
+
+def test_the_patch_on_load_weights_is_still_needed():
+    model = worker(dense()).get_model()
+    shard = [item for item in tensors(dense().model_config.model) if "q_proj" in item[0]]
+    with pytest.raises((AttributeError, RuntimeError)):
+        type(model).load_weights(model, shard)
 
 
 def test_a_bad_call_names_its_fault_and_harms_nothing():
@@ -196,11 +214,21 @@ def test_a_bad_call_names_its_fault_and_harms_nothing():
 
 
 @emulated
-def test_a_quantized_model_is_rounded_again():
-    options = {**OWN, "quantization": "w8a8_dynamic", "dtype": "float16"}
-    llm = engine(tiny_model(seed=1), **options)
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("llama", "w8a8_dynamic"),
+        pytest.param("llama", "w4a16", marks=thorough),
+        pytest.param("qwen3_moe", "w8a8_dynamic", marks=thorough),
+        pytest.param("deepseek_v3", "w8a8_dynamic", marks=thorough),
+    ],
+)
+def test_a_quantized_model_is_rounded_again(family, scheme):
+    first, second = (tiny_model(family, seed, **FAMILIES.get(family, {})) for seed in (1, 0))
+    options = {**OWN, "quantization": scheme, "dtype": "float16"}
+    llm = engine(first, **options)
     assert_sleeps(llm)
-    before, new = answers(llm), tensors(tiny_model())
+    before, new = answers(llm), tensors(second)
     with pytest.raises(ValueError, match="No weight was changed"):
         reload(llm, weights_iterator=new[1:])
     assert answers(llm) == before
@@ -208,23 +236,21 @@ def test_a_quantized_model_is_rounded_again():
     for item in new:
         llm.update_weights({"update_info": {"weights": [item]}})
     llm.finish_weight_update()
-    assert answers(llm) == answers(engine(**options)) != before
+    assert answers(llm) == answers(engine(second, **options)) != before
 
 
 @thorough
 @emulated
 @pytest.mark.parametrize("name", sorted(path.parent.name for path in HERE.glob("*/config.json")))
 def test_every_checkpoint_format_sleeps_and_reloads(name):
-    assert_sleeps(engine(str(HERE / name), **OWN, dtype="float16", max_model_len=256))
-
-
-FAMILIES = {
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-}
+    options = {"tokenizer": str(SOURCE), "dtype": "float16", "max_model_len": 256}
+    assert_sleeps(engine(str(HERE / name), **OWN, **options))
 
 
 @emulated
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "deepseek_v3", pytest.param("gemma3_text", marks=thorough)]
+)
 def test_other_kinds_of_layer(family):
     first, second = (tiny_model(family, seed, **FAMILIES[family]) for seed in (0, 1))
     llm = engine(first, **OWN)
@@ -232,6 +258,23 @@ def test_other_kinds_of_layer(family):
     for part in range(3):  # each takes some shards of a fused layer, and some of the experts
         llm.apply_model(lambda model, part=part: model.load_weights(tensors(second)[part::3]))
     assert_runs(llm, second)
+
+
+@thorough
+@emulated
+def test_images_and_pooling():
+    llm = engine(tiny_vision_model("qwen2_vl"), **OWN)
+    encoder = engine(tiny_model("bert", head="", num_attention_heads=2), **OWN, max_model_len=192)
+    (before,) = encoder.embed("Hello", use_tqdm=False)
+    for each in (llm, encoder):
+        each.sleep(1)
+        each.wake_up()
+        each.sleep(2)
+        each.wake_up()
+        reload(each)
+        assert each.collective_rpc("probe_forward") == [None] and not incomplete(each)
+    check_pictures(llm, [("<image>?", [noise(112, 112)])], greedy(3))
+    assert encoder.embed("Hello", use_tqdm=False)[0].outputs == before.outputs
 
 
 @emulated
@@ -252,9 +295,21 @@ def test_a_drafter_sleeps_too(method):
 
 
 @thorough
-def test_two_ranks_sleep_and_take_their_own_shards():
-    second = tiny_model(seed=1)
-    with Ranks(tensor_parallel_size=2, **OWN | {"weight_transfer_config": None}) as ranks:
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [
+        ("llama", {"tensor_parallel_size": 2}),
+        (
+            "llama",
+            {"pipeline_parallel_size": 2, "additional_config": {"scheduling": "prefill_first"}},
+        ),
+        ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("deepseek_v3", {"tensor_parallel_size": 2}),
+    ],
+)
+def test_two_ranks_sleep_and_take_their_own_shards(family, split):
+    first, second = (tiny_model(family, seed, **FAMILIES.get(family, {})) for seed in (0, 1))
+    with Ranks(first, **split, **OWN | {"weight_transfer_config": None}) as ranks:
 
         def cycle(llm):
             llm.sleep(2)
@@ -264,10 +319,18 @@ def test_two_ranks_sleep_and_take_their_own_shards():
             llm.collective_rpc("reload_weights", kwargs={"weights_path": second})
             llm.sleep(1)
             llm.wake_up()
+            return llm.collective_rpc("probe_forward")
 
-        ranks.call(cycle)
+        assert ranks.call(cycle) == [None, None]
         for output in generate(ranks, PROMPTS, greedy(4)):
             assert worst_error(second, output) <= TOLERANCE[ranks.model_config.dtype]
+
+
+@thorough
+def test_a_predictor_outlives_its_targets_weights():
+    drafting = {"method": "mtp", "num_speculative_tokens": 1}
+    drafting["num_speculative_tokens_per_batch_size"] = [(1, 8, 1)]
+    assert_sleeps(engine(tiny_deepseek.with_predictor(), **OWN, speculative_config=drafting))
 
 
 def test_a_sharded_state_loads_again(tmp_path):
@@ -320,6 +383,27 @@ def test_policies_under_pressure(policy, overlap):
     check_adapters(llm, [random_prompt(length) for length in lengths], adapters, greedy(12))
     (failed,) = generate(llm, PROMPTS[:1], greedy(), lora_request=request_for(scratch()))
     assert failed.outputs[0].finish_reason == "error"
+
+
+@pytest.mark.parametrize("older", [True, False])
+def test_pacing_holds_whichever_step_the_clock_shows(older, monkeypatch):
+    """Under asynchronous scheduling, a card is busy with the older step and the host the newer."""
+    settings = {"scheduling": "paced", "target_token_ms": 30}
+    llm = engine(additional_config=settings, enforce_eager=True)
+    scheduler, sizes = llm.llm_engine.engine_core.engine_core.scheduler, []
+    update = scheduler.update_from_output
+    scheduler.budget, scheduler.last_result, done = 192, 0, []
+
+    def timed(schedule, output):
+        sizes.append(schedule.total_num_scheduled_tokens)
+        done.append(sizes[-1] if older or not scheduler.issued else scheduler.issued[-1].tokens)
+        return update(schedule, output)
+
+    monkeypatch.setattr(scheduler, "update_from_output", timed)
+    scheduler.clock = lambda: 0.010 * len(done) + 0.00025 * sum(done)  # so 80 tokens fit
+    llm.reset_prefix_cache()
+    generate(llm, [[5], random_prompt(1000), random_prompt(999)], [greedy(40), *[greedy(1)] * 2])
+    assert all(76 <= size <= 84 for size in sizes[10:18]), sizes
 
 
 @emulated

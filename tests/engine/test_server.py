@@ -10,7 +10,7 @@ import pytest
 
 from tools.oracle import TOLERANCE, logits
 from tools.server import serve
-from tools.tiny import random_prompt, tiny_model
+from tools.tiny import random_prompt, scratch, tiny_model
 
 pytestmark = pytest.mark.emulated
 
@@ -30,6 +30,8 @@ def client():
     tools = ["--enable-auto-tool-choice", "--tool-call-parser", "pythonic"]
     controls = ["--enable-sleep-mode", "--weight-transfer-config", '{"backend": "file"}']
     controls += ["--enable-lora", "--cudagraph-capture-sizes", "4"]
+    traces = {"profiler": "torch", "torch_profiler_dir": str(scratch() / "served")}
+    controls += ["--profiler-config", json.dumps(traces | {"torch_profiler_with_stack": False})]
     switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     with serve(tiny_model(), *flags, *tools, *controls, **switches) as client:
         yield client
@@ -76,6 +78,13 @@ def test_a_round_of_reinforcement_learning(client):
     assert call(client, "/weight_checker", action="checksum").json()["checksums"] == baseline
     call(client, "/health_generate", verb="GET")
     assert_serves(client, tiny_model())
+
+
+def test_a_profile(client):
+    call(client, "/start_profile")
+    client.completions.create(model="model", prompt="a", max_tokens=2)
+    call(client, "/stop_profile")
+    assert list((scratch() / "served").glob("*rank0*"))
 
 
 def test_a_bad_adapter_is_the_clients_fault(client, tmp_path):

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as fb6990f951b8.
+# Exported from notebooks/engine/03_options.md; last synced as 827cf93ad514.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 from collections.abc import Sequence
@@ -35,8 +35,6 @@ def set_defaults(config: VllmConfig) -> None:
         config.cache_config.block_size = BLOCK_SIZE
     if config.scheduler_config.scheduler_cls is None:
         config.scheduler_config.scheduler_cls = settings.policy_scheduler(config)
-    if config.lora_config and config.scheduler_config.scheduler_cls is None:
-        config.scheduler_config.scheduler_cls = adapter_scheduler(config)
 
     graphs = config.compilation_config
     for fusion in FUSIONS:  # vLLM would turn some on, and we could not tell that from a request
@@ -115,16 +113,10 @@ ENGINE_LIMITS += [
 ]
 
 
-def adapter_scheduler(config: VllmConfig) -> str:
-    kind = "Async" if config.scheduler_config.async_scheduling else ""
-    return settings.policy_scheduler(config) or f"ascend_ref.lora.scheduler.{kind}AdapterScheduler"
-
-
 def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
     dtype, absent = [config.model_config.dtype], "no supported model has such layers"
     text_only = "adapters are applied only to models that read and generate text"
     return [
-        ("scheduler_config.scheduler_cls", [adapter_scheduler(config)], "LoRA needs it"),
         ("compilation_config.cudagraph_specialize_lora", [True], "the base has its own graphs"),
         ("model_config.runner_type", ["generate"], text_only),
         ("model_config.is_multimodal_model", [False], text_only),

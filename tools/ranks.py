@@ -65,6 +65,8 @@ class Replicas:
 
 def start(environment: dict[str, str], options: dict[str, Any]) -> None:
     os.environ.update(environment, VLLM_ALLOW_INSECURE_SERIALIZATION="1")
+    # A CUDA build of torch says yes in any forked child, GPU or not, and vLLM would then spawn.
+    torch.cuda._is_in_bad_fork = lambda: False
     ENGINE.append((Replicas if "data_parallel_size" in options else tiny.engine)(**options))
 
 

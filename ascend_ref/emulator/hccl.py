@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/04_emulated_cards.md; last synced as c0ecd3bc42a3.
+# Exported from notebooks/scaling/04_emulated_cards.md; last synced as 90e932f9c56d.
 """HCCL's side of a collective, done by gloo on the addresses that torch_npu passes."""
 
 import atexit
@@ -15,7 +15,7 @@ from torch import Tensor
 from ascend_ref.emulator.card import Card
 
 Carrier = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, *[ctypes.c_size_t] * 6)
-Work = Callable[[], Any]  # starts a gloo operation
+Work = Callable[[], Any]  # returns when the collective is done
 NARROW = 0xFFFFFFFF  # a 32-bit argument leaves the rest of its register undefined
 FAILED = 4  # HCCL_E_INTERNAL
 # By their numbers in hccl_types.h.

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as eb06f86c4258.
+# Exported from notebooks/features/02_lora_serving.md; last synced as 34f990f9b9b5.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib
@@ -11,6 +11,7 @@ from typing import Any, cast
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.config.lora import LoRAConfig
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.utils import parse_fine_tuned_lora_name
@@ -82,7 +83,12 @@ class Reader:
             if not self.elsewhere(ours)  # another stage of the pipeline checks its own layers
         }
         digest = hashlib.sha256(digest + repr(sorted(scales.items())).encode()).digest()
-        return Adapter(digest, max(rank for rank, _ in scales.values()), factors)
+        rank = max(rank for rank, _ in scales.values())
+        if (
+            envs.VLLM_BATCH_INVARIANT
+        ):  # products add in pairs, so each seat starts at an even column
+            rank += rank % 2
+        return Adapter(digest, rank, factors)
 
     def check_unchanged(self, key: str, saved: Tensor) -> None:
         module = key.removesuffix(".weight").removesuffix(".base_layer")

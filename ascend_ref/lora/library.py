@@ -1,9 +1,9 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as b63a6a6fe5d9.
+# Exported from notebooks/features/02_lora_serving.md; last synced as 3e731c955f09.
 """The adapters that a worker has read, and which of them each request is using."""
 
 from dataclasses import fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.logger import init_logger
@@ -17,10 +17,19 @@ from ascend_ref.lora.bank import Adapter
 from ascend_ref.lora.files import Reader
 from ascend_ref.lora.scheduler import AdapterNews
 from ascend_ref.parallel.ranks import gather
-from ascend_ref.runner.step import Step
+from ascend_ref.requests import Share, departed
 
 logger = init_logger("vllm.ascend_ref")
 Source = tuple[str, str]  # a name and a path, which is all that the prefix cache knows
+
+
+class Outcome(Protocol):
+    shares: list[Share]
+
+    def get_output(self) -> ModelRunnerOutput: ...
+
+
+Step = TypeVar("Step", bound=Outcome)
 
 
 class Refusal(NamedTuple):
@@ -68,7 +77,7 @@ class Library:
 
     def follow(self, schedule: SchedulerOutput) -> None:
         """Release the adapters of requests that have left, and load those of the new ones."""
-        for request_id in schedule.finished_req_ids.union(schedule.preempted_req_ids or ()):
+        for request_id in departed(schedule):
             self.serving.pop(request_id, None)
             self.refused.pop(request_id, None)
         for new in schedule.scheduled_new_reqs:

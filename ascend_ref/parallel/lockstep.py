@@ -1,17 +1,18 @@
-# Exported from notebooks/scaling/03_replicas.md; last synced as 9c3c2e7476ea.
+# Exported from notebooks/scaling/03_replicas.md; last synced as 18068c7c1c50.
 """Replicas that share their experts run every pass together, and in the same way."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any, cast
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import get_dp_group
 
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.parallel.dispatch import UNEVEN
 from ascend_ref.runner.batch import Span, padding
 from ascend_ref.runner.forward import Forward, Output, Prepared
+from ascend_ref.runner.graphs import GraphPlan
 
 
 def vote(*numbers: int) -> Any:
@@ -23,6 +24,13 @@ def vote(*numbers: int) -> Any:
     return votes.tolist()
 
 
+def common_graph(
+    plan: GraphPlan, sizes: list[int], decoding: bool
+) -> tuple[CUDAGraphMode, int] | None:
+    choice = plan.choose(max(sizes), decoding)
+    return choice if choice and choice[1] - min(sizes) + 2 <= plan.most_padding else None
+
+
 class Lockstep(Forward):
     def prepare(
         self, spans: list[Span], transfer: Transfer, *, decoding: bool, variant: Hashable = None
@@ -30,8 +38,8 @@ class Lockstep(Forward):
         tokens = sum(len(span.tokens) for span in spans)
         captured = any(key[1] == variant for key in cast(Iterable[Any], self.recordings))
         self.sizes, decodes, graphs = vote(tokens + self.least_padding, decoding, captured)
-        choice = self.plan.choose(max(self.sizes), all(decodes)) if all(graphs) else None
-        if choice is None or choice[1] - min(self.sizes) + 2 > self.plan.most_padding:
+        choice = common_graph(self.plan, self.sizes, all(decodes))
+        if choice is None or not all(graphs):  # ask for a variant that was never captured
             return super().prepare(spans, transfer, decoding=decoding, variant=NotImplemented)
         batch = self.pad(spans, choice[1] - tokens, choice[1])
         return Prepared(batch, transfer.stage(batch.words), self.recordings[choice, variant])

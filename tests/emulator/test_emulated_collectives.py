@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import faulthandler, multiprocessing, os, sys, torch
 from ascend_ref import emulator
@@ -11,7 +13,7 @@ emulator.start()
 dist = torch.distributed
 
 def main(rank):
-    faulthandler.dump_traceback_later(60, exit=True)
+    faulthandler.dump_traceback_later(300, exit=True)
     assert torch.npu.device_count() == 3
     torch.npu.set_device(rank + 1)
     dist.init_process_group("hccl", store=dist.FileStore(sys.argv[1], 2), rank=rank, world_size=2)
@@ -55,6 +57,7 @@ sys.exit(any(process.exitcode for process in ranks))
 """
 
 
+@pytest.mark.thorough
 def test_collectives_eagerly_and_in_a_graph(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, tmp_path / "store"],

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -89,6 +90,30 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, name, content):
         (tmp_path / name).write_bytes(content)
     assert (cache.ensure(tmp_path / "folder", build) / "library").read_bytes() == b"whole"
     assert build.builds == 2
+
+
+def test_only_a_folder_of_ones_own_is_used(tmp_path, monkeypatch):
+    home, spare, build = tmp_path / "home", tmp_path / f"ascend_ref-{os.getuid()}", Builder()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    (home / "ascend_ref").mkdir(parents=True)
+    (home / "ascend_ref").chmod(0o777)
+    assert home in cache.cached("baked", build).parents
+    assert (home / "ascend_ref").stat().st_mode & 0o777 == 0o700
+
+    with monkeypatch.context() as read_only:  # permissions would not stop a test run by root
+        read_only.setattr(os, "access", lambda path, _: home not in path.parents)
+        (lock := next(home.rglob("*.seal")).with_suffix(".lock")).unlink(missing_ok=True)
+        assert home in cache.cached("baked", build).parents
+        assert build.builds == 1 and not lock.exists()
+        assert spare in cache.cached("new", build).parents
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    assert spare in cache.cached("baked", build).parents
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    monkeypatch.setattr(os, "getuid", lambda: home.stat().st_uid + 1)  # another user
+    with pytest.raises(EmulatorError, match="nowhere to write"):
+        cache.cached("baked", build)
 
 
 def test_no_index_and_no_compiler_are_explained(tmp_path, monkeypatch):

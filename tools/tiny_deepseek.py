@@ -32,7 +32,7 @@ LATENT: dict[str, Any] = {
     "n_group": 2,
     "topk_group": 1,
 }
-V3 = LATENT | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+V3: dict[str, Any] = LATENT | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 1e4,

@@ -1,4 +1,4 @@
-# Exported from notebooks/models/03_latent_attention.md; last synced as 5a18c59e1cc9.
+# Exported from notebooks/models/03_latent_attention.md; last synced as 94d7c8484658.
 """DeepSeek's latent attention, in its absorbed form. Importing this registers it."""
 
 from typing import Any, cast
@@ -27,7 +27,7 @@ class LatentCache(PagedAttention):
 
     def bind(self, cache: Tensor) -> None:
         latents, ropes = (
-            part.view(*cache.shape[1:], 1, -1) for part in cache.split([LATENT, ROPE])
+            part.view(*cache.shape[1:], 1, -1) for part in cache.tensor_split([LATENT])
         )
         super().bind(latents.expand(2, *latents.shape))
         self.values, self.constants["key_rope"] = ropes, ropes.squeeze(2)
@@ -71,7 +71,7 @@ class AbsorbedAttention(Attention):
         product = getattr(layer.quant_method, "product", None)
         if product and isinstance(product.pieces[0], Static):
             raise ValueError(f"ascend_ref cannot absorb {layer.prefix}: it is static W8A8")
-        identity = torch.eye(LATENT, dtype=self.dtype).to(self.parts.kv_a_layernorm.weight.device)
+        identity = torch.eye(LATENT, dtype=self.dtype).to(next(layer.parameters()).device)
         both = layer(identity)[0].view(LATENT, self.num_heads, -1).transpose(0, 1)
         keys, values = both.tensor_split([self.key_size], 2)
         self.to_latent, self.from_latent = keys.mT.contiguous(), values.contiguous()

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/09_controls.md; last synced as 6a61f2365a54.
+# Exported from notebooks/scaling/09_controls.md; last synced as ec14a7d4b58d.
 """Time the stages of a step, and record traces. Neither is in a step's way until it is asked."""
 
 import time
@@ -17,7 +17,6 @@ from ascend_ref.controls import refuse
 from ascend_ref.controls.settings import read_settings
 from ascend_ref.device.base import Device
 from ascend_ref.runner.runner import Runner
-from ascend_ref.speculation.speculator import Speculator
 from ascend_ref.worker import Worker
 
 logger = init_logger("vllm.ascend_ref")
@@ -28,7 +27,7 @@ METHODS = ("launch", "run", "sample", "propose")  # in which they begin
 class Stages:
     """Names each stage in traces and, if `timed`, adds up the time that it takes."""
 
-    def __init__(self, runner: Runner, speculator: Speculator | None, timed: bool) -> None:
+    def __init__(self, runner: Runner, speculator: object, timed: bool) -> None:
         self.device, self.timed = runner.device, timed
         self.seconds, self.steps = dict.fromkeys(STAGES, 0.0), 0
         self.current: str | None = None

@@ -341,6 +341,12 @@ def test_a_sharded_state_loads_again(tmp_path):
     assert_runs(llm, model)
 
 
+def test_an_engine_started_on_dummy_weights_takes_real_ones():
+    llm = engine(load_format="dummy", enforce_eager=True)
+    reload(llm)
+    assert_runs(llm, tiny_model())
+
+
 def test_a_model_that_cannot_fit_is_refused():
     width = psutil.virtual_memory().total // 4096  # no one matrix is too large, but all are
     changes = {"intermediate_size": width, "num_hidden_layers": 16}

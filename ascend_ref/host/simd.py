@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/04_pointers.md; last synced as be34b6e6277c.
+# Exported from notebooks/operators/04_pointers.md; last synced as cda2284f6764.
 """The vocabulary that kernels are written in: typed pointers and vectors, for numba.
 
 A vector may have any number of lanes; LLVM spreads it over the registers of the CPU at hand.
@@ -13,8 +13,6 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_jitable, register_model
-
-from ascend_ref.host.cpu import CPU
 
 # These exist only inside compiled code, where numba infers and checks their exact types.
 Pointer: TypeAlias = Any
@@ -120,13 +118,6 @@ def primitive(result: Function, overloads: Any = None, on: Any = None) -> Callab
     return define
 
 
-class BrainFloat(ir.Type):  # type: ignore[misc]
-    """LLVM's bfloat, which llvmlite has no name for."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
 def nothing(*_: Any) -> Any:
     return types.none
 
@@ -148,8 +139,6 @@ def narrow(site: Site, vector: Any, element: str) -> Any:
     """The way back. Floats round to the nearest, ties to even, as torch's do."""
     builder, lanes = site.builder, vector.type.count
     words, held = ir.VectorType(I32, lanes), ir.VectorType(ELEMENTS[element], lanes)
-    if element == "bfloat16" and CPU.bf16_dot and lanes > 1:
-        return builder.bitcast(builder.fptrunc(vector, ir.VectorType(BrainFloat(), lanes)), held)
     if element == "bfloat16":
         bits = builder.bitcast(vector, words)
         odd = builder.and_(builder.lshr(bits, words(16)), words(1))

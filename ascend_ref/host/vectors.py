@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/05_vectors.md; last synced as 21fa5a2e656a.
+# Exported from notebooks/operators/05_vectors.md; last synced as f23b0e7d43bf.
 """Arithmetic on vectors: operators, reductions, the exponential, and the CPU's dot products."""
 
 import operator
@@ -12,7 +12,6 @@ from ascend_ref.host.simd import (
     I16,
     I32,
     I64,
-    BrainFloat,
     Site,
     Vector,
     VectorType,
@@ -158,6 +157,13 @@ def exp(x: Vector) -> Vector:
     power = fma(fma(fraction, 1.32647e-3, 9.67151e-3), fraction, 5.550734e-2)
     power = fma(fma(fma(power, fraction, 0.24022242), fraction, 0.69314698), fraction, 1.0)
     return power * bits(bits(shifted) << 23)
+
+
+class BrainFloat(ir.Type):  # type: ignore[misc]
+    """LLVM's bfloat, which llvmlite has no name for."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 def by_register(site: Site, name: str, sums: Any, operands: list[Any]) -> Any:

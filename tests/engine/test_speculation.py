@@ -201,6 +201,15 @@ def test_two_ranks_draft_as_one_does(method):
 
 
 @pytest.mark.thorough
+def test_lookup_on_replicas_that_share_experts():
+    model = tiny_model("mixtral", num_local_experts=4)
+    config = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3, **always(3)}
+    options = {"speculative_config": config, "max_num_seqs": 2, "data_parallel_size": 2}
+    with Ranks(model, **options) as llm:
+        check(llm, [FEW * 9, random_prompt(200), random_prompt(3)], greedy(20))
+
+
+@pytest.mark.thorough
 def test_a_model_drafter_with_window_and_full_layers():
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 100}
     model = tiny_model("gemma3_text", tie_word_embeddings=False, **kinds)

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/04_emulated_cards.md; last synced as 90e932f9c56d.
+# Exported from notebooks/scaling/04_emulated_cards.md; last synced as 2b5016b3651c.
 """HCCL's side of a collective, done by gloo on the addresses that torch_npu passes."""
 
 import atexit
@@ -52,13 +52,20 @@ class Hccl:
     def hear(self, function: bytes, *arguments: int) -> int:
         try:
             if task := getattr(self, name := function.decode())(*arguments):
-                if self.card.tape is None:
-                    self.card.note("launch", name)
-                self.card.enqueue(torch.inference_mode()(task))
+                self.launch(name, torch.inference_mode()(task))
         except Exception as error:  # it cannot cross C
             self.card.explain(error)
             return FAILED
         return 0
+
+    def launch(self, name: str, task: Work) -> None:
+        card = self.card
+        if card.tape is None:
+            card.note("launch", name)
+        if card.tape is None and card.computing and not card.backlog:
+            task()  # outside the card's lock: the peer may be waiting for another of our threads
+        else:
+            card.enqueue(task)
 
     def HcclGetRootInfo(self, root: int, *_: int) -> None:
         ctypes.memmove(root, uuid.uuid4().bytes, 16)

@@ -21,6 +21,7 @@ from ascend_ref.options import ENGINE_LIMITS
 from ascend_ref.parallel.options import LIMITS
 from ascend_ref.parallel.ranks import device_index
 from tools.adapters import check_adapters, request_for, tiny_adapter
+from tools.mixtures import decisive
 from tools.oracle import TOLERANCE, check, generate, greedy, reference, worst_error
 from tools.pictures import check_pictures, noise, tiny_vision_model
 from tools.ranks import Ranks
@@ -34,7 +35,9 @@ EMBEDDINGS = ["q_proj", "v_proj", "o_proj", "embed_tokens", "lm_head"]
 
 
 def experts_model():
-    return tiny_model("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=128)
+    shape = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    model = tiny_model("qwen3_moe", **shape)
+    return model if current_device().type == "cpu" else decisive(model)  # for half precision
 
 
 def products_while(llm, action):
@@ -183,7 +186,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
             {"all2all_backend": "deepep_v2", "max_parallel_loading_workers": 2},
             "(?s)gather.*ign",
         ),
-        ({"pipeline_parallel_size": 2, "speculative_config": NGRAM}, "each stage would wait"),
+        ({"pipeline_parallel_size": 2, "speculative_config": NGRAM}, "not built for pipeline"),
         ({"disable_nccl_for_dp_synchronization": False}, "between their CPUs"),
         ({"enable_eplb": True}, "not supported on this platform"),
     ],

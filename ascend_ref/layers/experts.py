@@ -1,4 +1,4 @@
-# Exported from notebooks/models/02_experts.md; last synced as 1178e6b22184.
+# Exported from notebooks/models/02_experts.md; last synced as d79297451962.
 """The method under vLLM's mixture-of-experts layers. Importing this registers it."""
 
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from ascend_ref import ops
-from ascend_ref.ops import experts
 
 
 def gating(layer: Any) -> dict[str, Any]:
@@ -37,11 +36,11 @@ def choose(layer: Any, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     if (bias := layer.e_score_correction_bias) is not None:
         logits, bias = logits.float(), bias.data.float()
     options = gating(layer)
-    weights, ids, scores = experts.npu_moe_gating_top_k(logits, layer.top_k, bias=bias, **options)
+    weights, ids, scores = ops.npu_moe_gating_top_k(logits, layer.top_k, bias=bias, **options)
     if options["out_flag"]:
         weights = scores.gather(1, ids.long())
     elif layer.renormalize and not options["norm_type"]:
-        weights = experts.normalize(weights)
+        weights = ops.normalize(weights)
     scaled = layer.routed_scaling_factor != 1 and (layer.use_grouped_topk or bias is not None)
     return weights * layer.routed_scaling_factor if scaled else weights, ids
 
@@ -50,7 +49,7 @@ Grouped = Callable[[Tensor, Tensor], Tensor]  # from sorted rows and running tot
 
 
 def multiply(rows: Tensor, weight: Tensor, totals: Tensor, **scales: Any) -> Tensor:
-    return experts.npu_grouped_matmul(
+    return ops.npu_grouped_matmul(
         [rows], [weight], group_list=totals, split_item=2, group_type=0, **scales
     )[0]
 
@@ -61,7 +60,7 @@ def mix(layer: Any, x: Tensor, logits: Tensor, up: Grouped, down: Grouped) -> Te
     if layer.expert_map is not None:  # other ranks' experts are -1, and become one last group
         count += 1
         ids = (layer.expert_map.index_select(0, ids.flatten()) % count).view(ids.shape)
-    rows, index, totals, _ = experts.npu_moe_init_routing_v2(
+    rows, index, totals, _ = ops.npu_moe_init_routing_v2(
         x, ids, expert_num=count, active_expert_range=[0, count], expert_tokens_num_flag=True
     )
     totals = totals[:own]
@@ -69,7 +68,7 @@ def mix(layer: Any, x: Tensor, logits: Tensor, up: Grouped, down: Grouped) -> Te
     if count > own:  # that group's rows were never written, and may hold NaN
         foreign = torch.arange(len(rows), device=rows.device) >= totals[-1:]
         rows.masked_fill_(foreign.unsqueeze(1), 0)
-    return experts.npu_moe_token_unpermute(rows, index, weights.to(rows.dtype))
+    return ops.npu_moe_token_unpermute(rows, index, weights.to(rows.dtype))
 
 
 def check(layer: Any) -> None:
@@ -89,7 +88,7 @@ def check(layer: Any) -> None:
     try:
         if ours:
             logits = torch.empty(1, moe.num_experts, device="meta")
-            experts.npu_moe_gating_top_k.contract(logits, layer.top_k, **gating(layer))
+            ops.npu_moe_gating_top_k.contract(logits, layer.top_k, **gating(layer))
     except ops.ContractError as rule:
         refused[f"this routing (on a card, {rule})"] = True
     if features := [feature for feature, used in refused.items() if used]:
@@ -112,7 +111,7 @@ class ExpertsMethod(UnquantizedFusedMoEMethod):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in ("w13_weight", "w2_weight"):
-            packed = experts.pack_experts(layer.get_parameter(name).data.mT)
+            packed = ops.pack_experts(layer.get_parameter(name).data.mT)
             setattr(layer, name, nn.Parameter(packed, requires_grad=False))
         self.up = lambda rows, totals: multiply(rows, layer.w13_weight, totals)
         self.down = lambda rows, totals: multiply(rows, layer.w2_weight, totals)

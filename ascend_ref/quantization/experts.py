@@ -1,4 +1,4 @@
-# Exported from notebooks/features/11_shares.md; last synced as 79ec43088368.
+# Exported from notebooks/features/11_shares.md; last synced as e54c0264f82f.
 """A layer of quantized experts: read each as a linear layer, and stack them for one product."""
 
 from collections import defaultdict
@@ -14,7 +14,6 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from ascend_ref import ops
 from ascend_ref.layers.experts import ExpertsMethod, check, multiply
-from ascend_ref.ops.experts import pack_experts
 from ascend_ref.quantization.schemes import place
 from ascend_ref.quantization.shards import input_share
 from ascend_ref.quantization.stored import CheckpointError, Stored
@@ -49,7 +48,7 @@ class Grouped:
             values = torch.stack([ops.npu_convert_weight_to_int4pack(matrix) for matrix in words])
         else:
             values = place(values, dtype if first.bits == 16 else torch.int8, device)
-        self.values = pack_experts(values, self.int8_inputs)
+        self.values = ops.pack_experts(values, self.int8_inputs)
 
     def __call__(self, rows: Tensor, totals: Tensor) -> Tensor:
         if not self.int8_inputs:
@@ -106,10 +105,13 @@ class QuantizedExperts(ExpertsMethod):
 
     def stack(self, layer: Any, *shards: str) -> Grouped:
         parts = dict(self.read(layer, expert, shard) for expert in self.own for shard in shards)
-        kinds = {(weight.name, weight.group): name for name, weight in parts.items()}
+        kinds = {
+            weight.name + f" in groups of {weight.group}" * bool(weight.group): name
+            for name, weight in parts.items()
+        }
         if len(kinds) > 1:
-            (one, name), (other, rival), *_ = kinds.items()
-            problem = f"is {one[0]}, but shares a product with {rival}, which is {other[0]}"
+            (other, rival), (one, name), *_ = kinds.items()
+            problem = f"is {one}, but shares a product with {rival}, which is {other}"
             raise CheckpointError(f"{name}.weight", f"{problem}: quantize them alike")
         device = layer.w2_weight.device
         return Grouped(list(parts.values()), len(self.own), layer.params_dtype, device)

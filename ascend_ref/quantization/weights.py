@@ -1,4 +1,4 @@
-# Exported from notebooks/features/06_quantization.md; last synced as e184381317ba.
+# Exported from notebooks/features/06_quantization.md; last synced as 96e77b1b8fae.
 """One plain form for a quantized weight, whichever file it came from."""
 
 from dataclasses import dataclass, replace
@@ -29,6 +29,8 @@ class Weight:
 
     @property
     def name(self) -> str:
+        if self.bits == 16:
+            return "float"
         return f"W{self.bits}A16" if self.inputs == "half" else f"W{self.bits}A8 {self.inputs}"
 
     def restored(self) -> Tensor:

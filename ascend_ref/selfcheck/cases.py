@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/07_selfcheck.md; last synced as 3abb51a039f0.
+# Exported from notebooks/devices/07_selfcheck.md; last synced as cfa1722d9d6f.
 """The calls that selfcheck makes: first those that Huawei's pages leave in doubt, then the rest."""
 
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ascend_ref import ops
-from ascend_ref.ops import experts
 from ascend_ref.selfcheck.comparison import Program, Side
 
 BLOCK, HIDDEN, WIDE, VOCABULARY = 128, 576, 1536, 49152  # SmolLM2-135M's sizes
@@ -179,18 +178,18 @@ def gating(side: Side, grouped: bool) -> Any:
         options = {"group_count": 8, "k_group": 3, "group_select_mode": 1, "norm_type": 1}
         options["bias"] = side.between(0, 0.2, 64, dtype=torch.float32)
     x = side.tensor(ranks / 16 - 2, torch.float32 if grouped else None)
-    weights, ids, _ = side(experts.npu_moe_gating_top_k, x, 6, **options)
+    weights, ids, _ = side(ops.npu_moe_gating_top_k, x, 6, **options)
     ids, order = ids.cpu().sort(1)
-    return ids, *(w.cpu().gather(1, order) for w in (weights, side(experts.normalize, weights)))
+    return ids, *(w.cpu().gather(1, order) for w in (weights, side(ops.normalize, weights)))
 
 
 def routing(side: Side) -> Any:
     x, ids = side.normal(33, HIDDEN), side.between(0, 16, 33, 4, dtype=torch.int32)
     options = {"expert_num": 17, "active_expert_range": [0, 17], "expert_tokens_num_flag": True}
-    rows, index, totals, _ = side(experts.npu_moe_init_routing_v2, x, ids, **options)
+    rows, index, totals, _ = side(ops.npu_moe_init_routing_v2, x, ids, **options)
     owners = torch.searchsorted(totals.cpu(), index.cpu().long(), right=True)
     weights = side.between(0, 1, 33, 4)
-    return totals, owners, side(experts.npu_moe_token_unpermute, rows, index, weights)
+    return totals, owners, side(ops.npu_moe_token_unpermute, rows, index, weights)
 
 
 def grouped_product(side: Side, scheme: str, rows: int = 40) -> Any:
@@ -211,8 +210,8 @@ def grouped_product(side: Side, scheme: str, rows: int = 40) -> Any:
     if scheme == "int4":
         values = side.between(-8, 8, 4 * HIDDEN, 192, dtype=torch.int32)
         weight = side(ops.npu_convert_weight_to_int4pack, values).view(4, HIDDEN, -1)
-    weight = side(experts.pack_experts, weight, scheme == "W8A8")
-    (y,) = side(experts.npu_grouped_matmul, [x], [weight], split_item=2, group_type=0, **options)
+    weight = side(ops.pack_experts, weight, scheme == "W8A8")
+    (y,) = side(ops.npu_grouped_matmul, [x], [weight], split_item=2, group_type=0, **options)
     return y[:40]
 
 

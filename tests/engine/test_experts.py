@@ -10,13 +10,16 @@ import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from vllm import EngineArgs
+from vllm.config import set_current_vllm_config
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from ascend_ref import ops
+from ascend_ref.layers.experts import check
 from tools import oracle
 from tools.mixtures import decisive, rewritten
 from tools.ranks import Ranks
-from tools.tiny import engine, finest, random_prompt, tiny_model
+from tools.tiny import engine, finest, random_prompt, tiny_model, worker
 
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 192}
 GROUPED = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
@@ -88,12 +91,19 @@ def test_what_we_would_compute_wrongly_is_refused():
         engine(mixture(GLM, n_group=8))
     with pytest.raises(ValueError, match=r"kernel_config\.moe_backend must be auto"):
         EngineArgs(mixture(QWEN), moe_backend="triton").create_engine_config()
+    with pytest.raises(ValueError, match="load balancing is not supported"):
+        EngineArgs(mixture(QWEN), enable_eplb=True).create_engine_config()
 
 
-@thorough
-def test_another_activation_is_refused():
-    with pytest.raises(ValueError, match="experts with the swigluoai activation, biases"):
-        engine(tiny_model("gpt_oss", num_local_experts=4), model_impl="transformers")
+def test_each_setting_that_we_lack_is_named(monkeypatch):
+    llm = engine(mixture(QWEN), **GRAPHS)
+    layer = worker(llm).get_model().model.layers[0].mlp.experts.routed_experts
+    monkeypatch.setattr(layer.moe_config, "activation", MoEActivation.GELU)
+    monkeypatch.setattr(layer.moe_config, "has_bias", True)
+    monkeypatch.setattr(layer, "swiglu_limit", 7.0)
+    named = pytest.raises(ValueError, match="the gelu activation, a clamped SwiGLU, biases")
+    with set_current_vllm_config(llm.llm_engine.vllm_config), named:
+        check(layer)
 
 
 @thorough
@@ -244,6 +254,18 @@ def test_quantized_on_two_ranks(scheme, whole):
         assert error(llm, reference) < limit
 
 
+@thorough
+def test_quantized_experts_sleep_and_reload():
+    model, reference = at_load(QWEN, 8)
+    options = {"quantization": "w8a8_dynamic", "dtype": "float16", "enable_sleep_mode": True}
+    llm = engine(model, **options, **GRAPHS)
+    before = error(llm, reference)
+    llm.sleep(level=2)
+    llm.wake_up()
+    llm.collective_rpc("reload_weights")
+    assert error(llm, reference) == before < ROUNDED
+
+
 EXPERT = "model.layers.1.mlp.experts.5.up_proj"
 
 
@@ -255,7 +277,7 @@ EXPERT = "model.layers.1.mlp.experts.5.up_proj"
         pytest.param(
             {"weight_packed": None, "weight_scale": None, "weight_zero_point": None}
             | {"weight": torch.ones(192, 128)},
-            "weight is .*quantize them alike",
+            "weight is float, .*quantize them alike",
             marks=thorough,
         ),
     ],

@@ -1,5 +1,6 @@
 """A checkpoint that is damaged, or that we cannot read, stops the start and says why."""
 
+import json
 import shutil
 
 import pytest
@@ -95,14 +96,38 @@ def test_the_description_file(option, tmp_path):
     shutil.copytree(HERE / "modelslim-w8a8", tmp_path, dirs_exist_ok=True)
     file = tmp_path / DESCRIPTION
     text = file.read_text()
-    file.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert configure(tmp_path, quantization=option).quant_config.description[f"{KEY}.weight"]
+    entries = json.loads(text)
+    for content, encoding in (
+        (text, "utf-8-sig"),
+        (json.dumps(entries, indent="\t", separators=(" ,", " : ")) + "\n\n", "utf-16"),
+        (json.dumps(entries, separators=(",", ":"), sort_keys=True), "utf-8"),
+    ):
+        file.write_text(content, encoding=encoding, newline="\r\n")
+        assert configure(tmp_path, quantization=option).quant_config.description == entries
     file.write_text(text[:-20])
     with pytest.raises(ValueError, match=f"{file} is not valid JSON"):
         configure(tmp_path, quantization=option)
     file.unlink()
     with pytest.raises(ValueError, match=f"{file} is missing"):
         configure(tmp_path, quantization=option)
+
+
+class Toucher:
+    """Makes a file if it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_a_pickled_checkpoint_runs_no_code(tmp_path):
+    shutil.copy(HERE / "float/config.json", tmp_path)
+    torch.save({"model.norm.weight": Toucher(tmp_path / "ran")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(Exception, match="Weights only load failed"):
+        engine(tmp_path, quantization="w8a16")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_quantized_copy_in_a_subfolder_is_not_the_model(tmp_path):

@@ -7,7 +7,6 @@ import torch
 
 from ascend_ref import ops
 from ascend_ref.host.graph import HostGraph
-from ascend_ref.ops import experts
 from tests.ops.support import agrees, fenced, normal
 
 BF16 = torch.bfloat16
@@ -31,23 +30,23 @@ def test_gating():
         options["bias"] = random.choice([None, normal(groups * size, torch.float32, 0.1)])
         x = normal((random.choice([1, 70]), groups * size), torch.float32)
         k = random.randint(1, min(8, opened * size))
-        agrees(experts.normalize, agrees(experts.npu_moe_gating_top_k, x, k, **options)[0])
+        agrees(ops.normalize, agrees(ops.npu_moe_gating_top_k, x, k, **options)[0])
 
 
 def test_the_first_of_equals_wins_and_nan_names_real_experts():
     x = torch.tensor([[0.0, 1, 1, 0, 1, 1], [torch.nan] * 6, [torch.inf, 0, 0, 0, 0, -torch.inf]])
-    ids = experts.npu_moe_gating_top_k(x, 2, group_count=2)[1]
+    ids = ops.npu_moe_gating_top_k(x, 2, group_count=2)[1]
     assert ids[0].tolist() == [1, 2] and ids.min() >= 0 and ids.max() < 6
 
 
 def test_sorting_and_combining():
     for tokens, k, count, width in ((1, 1, 1, 1), (1, 8, 128, 100), (300, 3, 5, 33)):
         x, ids = normal((tokens, width), BF16), integers(0, count, tokens, k)
-        ours = experts.npu_moe_init_routing_v2(x, ids, **sort_options(count))
-        theirs = experts.npu_moe_init_routing_v2.formula(x, ids, expert_num=count)
+        ours = ops.npu_moe_init_routing_v2(x, ids, **sort_options(count))
+        theirs = ops.npu_moe_init_routing_v2.formula(x, ids, expert_num=count)
         assert all(map(torch.equal, ours[:3], theirs[:3]))
         rows = normal((tokens * k, width), BF16)
-        agrees(experts.npu_moe_token_unpermute, rows, ours[1], normal((tokens, k), BF16))
+        agrees(ops.npu_moe_token_unpermute, rows, ours[1], normal((tokens, k), BF16))
 
 
 def operands(scheme, count, rows, length, columns):
@@ -74,20 +73,20 @@ def test_grouped_product(scheme):
         for length, columns in ((32, 8), (96, 200), (1024, 328)):
             x, weight, options = operands(scheme, len(counts), sum(counts), length, columns)
             options |= {"group_list": fenced(torch.tensor(counts).cumsum(0)), **SPLIT}
-            packed = experts.pack_experts(weight, scheme == "W8A8")
-            (y,) = agrees(experts.npu_grouped_matmul, [x], [weight], **options)
-            assert torch.equal(experts.npu_grouped_matmul([x], [packed], **options)[0], y)
+            packed = ops.pack_experts(weight, scheme == "W8A8")
+            (y,) = agrees(ops.npu_grouped_matmul, [x], [weight], **options)
+            assert torch.equal(ops.npu_grouped_matmul([x], [packed], **options)[0], y)
             assert torch.equal(packed.clone(), weight)
 
 
 def test_a_replay_survives_routing_that_no_contract_saw():
     x, ids, totals = normal((3, 64), BF16), integers(0, 4, 3, 2), fenced(torch.arange(4))
     index, graph = integers(0, 6, 6), HostGraph()
-    weight, probs = experts.pack_experts(normal((4, 64, 64), BF16)), normal((3, 2), BF16)
+    weight, probs = ops.pack_experts(normal((4, 64, 64), BF16)), normal((3, 2), BF16)
     graph.capture_begin()
-    rows, _, counted, _ = experts.npu_moe_init_routing_v2(x, ids, **sort_options(4))
-    (y,) = experts.npu_grouped_matmul([rows], [weight], group_list=totals, **SPLIT)
-    experts.npu_moe_token_unpermute(y, index, probs)
+    rows, _, counted, _ = ops.npu_moe_init_routing_v2(x, ids, **sort_options(4))
+    (y,) = ops.npu_grouped_matmul([rows], [weight], group_list=totals, **SPLIT)
+    ops.npu_moe_token_unpermute(y, index, probs)
     graph.capture_end()
     for _ in range(20):
         for tensor in (ids, totals, index):
@@ -98,15 +97,15 @@ def test_a_replay_survives_routing_that_no_contract_saw():
 
 def test_what_a_card_would_refuse():
     def gate(count=8, k=2, **options):
-        experts.npu_moe_gating_top_k(torch.ones(1, count), k, **options)
+        ops.npu_moe_gating_top_k(torch.ones(1, count), k, **options)
 
     def multiply(scheme="float", totals=(1, 3), **changes):
         x, weight, options = operands(scheme, 2, 3, 64, 8)
         options |= {"group_list": torch.tensor(totals), **SPLIT, **changes}
-        experts.npu_grouped_matmul([x], [weight], **options)
+        ops.npu_grouped_matmul([x], [weight], **options)
 
     def sort(ids):
-        experts.npu_moe_init_routing_v2(torch.ones(1, 8), ids, **sort_options(4))
+        ops.npu_moe_init_routing_v2(torch.ones(1, 8), ids, **sort_options(4))
 
     groups = {"antiquant_scale": [normal((2, 2, 8), BF16)], "antiquant_offset": None}
     for rule, call in {

@@ -62,6 +62,25 @@ def provide(model: str) -> None:
     Path(f"{model}.partial").rename(model)
 
 
+def adapter_folders(options: dict[str, Any]) -> list[Path]:
+    """An engine's random PEFT adapters, on every linear layer and with neither matrix zero."""
+    model, rank = options["model"], options.get("max_lora_rank")
+    numbers = range(1, options.get("max_loras", 0) + 1)
+    folders = [CACHE / "adapters" / model / f"rank-{rank}-{number}" for number in numbers]
+    for number, folder in enumerate(folders, 1):
+        if not (folder / "adapter_config.json").exists():
+            import peft  # the peers have none, so the harness comes here first
+            import transformers
+
+            transformers.set_seed(number)
+            base = transformers.AutoModelForCausalLM.from_pretrained(model)
+            config = peft.LoraConfig(
+                r=rank, lora_alpha=1, target_modules="all-linear", init_lora_weights=False
+            )
+            peft.get_peft_model(base, config).save_pretrained(folder)
+    return folders
+
+
 def stored(model: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 

@@ -7,25 +7,9 @@ from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
-from benchmarks.peers import CACHE
+from benchmarks.models import adapter_folders
 from benchmarks.workers import Run, pictures, timed, work
 from benchmarks.workloads import PICTURE, Workload
-
-
-def adapter(model: str, rank: int, number: int) -> LoRARequest:
-    """A random PEFT adapter on every linear layer, with neither matrix zero."""
-    path = CACHE / "adapters" / model / f"rank-{rank}-{number}"
-    if not (path / "adapter_config.json").exists():
-        import peft  # the peers have none, and need none
-        import transformers
-
-        transformers.set_seed(number)
-        base = transformers.AutoModelForCausalLM.from_pretrained(model)
-        config = peft.LoraConfig(
-            r=rank, lora_alpha=1, target_modules="all-linear", init_lora_weights=False
-        )
-        peft.get_peft_model(base, config).save_pretrained(path)
-    return LoRARequest(path.name, number, str(path))
 
 
 def decode(engine: Any, prompt: Any, sampling: SamplingParams) -> float:
@@ -43,8 +27,8 @@ def decode(engine: Any, prompt: Any, sampling: SamplingParams) -> float:
 
 
 def generator(**options: Any) -> Run:
-    numbers = range(1, options.get("max_loras", 0) + 1)
-    adapters = [adapter(options["model"], options["max_lora_rank"], n) for n in numbers]
+    folders = enumerate(adapter_folders(options), 1)
+    adapters = [LoRARequest(folder.name, number, str(folder)) for number, folder in folders]
     llm = LLM(**options)
     vocabulary_size = llm.model_config.get_vocab_size()
 

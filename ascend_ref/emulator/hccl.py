@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/04_emulated_cards.md; last synced as 2b5016b3651c.
+# Exported from notebooks/scaling/04_emulated_cards.md; last synced as a1b2b3cfeb35.
 """HCCL's side of a collective, done by gloo on the addresses that torch_npu passes."""
 
 import atexit
@@ -74,7 +74,8 @@ class Hccl:
         self, ranks: int, root: int, rank: int, config: int, result: int, _: int
     ) -> None:
         name = ctypes.string_at(root, 16).hex()
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        shared = dist.distributed_c10d._get_default_store()
+        store = torch._C._distributed_c10d.PrefixStore(name, shared)
         group = dist.ProcessGroupGloo(store, rank & NARROW, ranks & NARROW, dist.default_pg_timeout)
         self.groups[id(group)] = group
         ctypes.c_size_t.from_address(result).value = id(group)

@@ -1,10 +1,11 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 34f990f9b9b5.
+# Exported from notebooks/features/02_lora_serving.md; last synced as 6832baec50c8.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib
 import io
 import json
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -59,7 +60,7 @@ class Reader:
     def __init__(self, model: nn.Module, sites: list[Site], config: LoRAConfig) -> None:
         self.config, self.dtype = config, cast(torch.dtype, config.lora_dtype)
         self.sites = {name: site for site in sites for name in site.parts}
-        self.elsewhere = lambda name: is_pp_missing_parameter(f"{name}.weight", model)
+        self.elsewhere = partial(is_pp_missing_parameter, model=model)
         mapper: Any = getattr(model, "hf_to_vllm_mapper", None)
         self.mapper = mapper and mapper.get_rename_mapper()
 
@@ -80,7 +81,7 @@ class Reader:
         factors = {
             ours: self.factors(ours, pair, *scales[theirs])
             for (ours, theirs), pair in pairs.items()
-            if not self.elsewhere(ours)  # another stage of the pipeline checks its own layers
+            if not self.elsewhere(f"{ours}.")  # another stage of the pipeline checks its own layers
         }
         digest = hashlib.sha256(digest + repr(sorted(scales.items())).encode()).digest()
         rank = max(rank for rank, _ in scales.values())
@@ -93,7 +94,7 @@ class Reader:
     def check_unchanged(self, key: str, saved: Tensor) -> None:
         module = key.removesuffix(".weight").removesuffix(".base_layer")
         name, _ = parse_fine_tuned_lora_name(f"{module}.lora_A.weight", self.mapper)
-        if self.elsewhere(name):
+        if self.elsewhere(f"{name}."):
             return
         site = self.sites.get(name)
         if site and isinstance(site.layer, VocabParallelEmbedding):

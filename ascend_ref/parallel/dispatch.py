@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/03_replicas.md; last synced as 5e0ace0c4756.
+# Exported from notebooks/scaling/03_replicas.md; last synced as a10007f6ae14.
 """Bring every replica's tokens to the experts, and take each replica's results back to it."""
 
 from contextvars import ContextVar
@@ -31,7 +31,7 @@ class Communicator(Collectives):
         group, sizes = senders(sequence_parallel)
         if not sizes:
             return group.all_gather(rows, 0)
-        parts = group.all_gather(padded(rows, max(sizes)), 0).split(max(sizes))
+        parts = group.all_gather(padded(rows, max(sizes)), 0).chunk(len(sizes))
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
     def dispatch_router_logits(
@@ -48,5 +48,5 @@ class Communicator(Collectives):
         group, sizes = senders(is_sequence_parallel)
         if not sizes:
             return group.reduce_scatter(hidden_states, 0)
-        parts = [padded(part, max(sizes)) for part in hidden_states.split(sizes)]
+        parts = [padded(part, max(sizes)) for part in hidden_states.split_with_sizes(sizes)]
         return group.reduce_scatter(torch.cat(parts), 0)[: sizes[group.rank_in_group]]

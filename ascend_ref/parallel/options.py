@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/05_machines.md; last synced as e4930747e7cd.
+# Exported from notebooks/scaling/05_machines.md; last synced as 76f5a1a5b13a.
 """Our defaults for vLLM's parallel options, and the refusal of those that we would ignore."""
 
 import os
@@ -55,6 +55,8 @@ def refusals(config: VllmConfig) -> list[str]:
     drafter = drafting and drafting.draft_model_config
     drafts_by_experts = drafter and drafter is not config.model_config and drafter.is_moe
     pairs = {
+        "speculative_config with pipeline_parallel_size: each stage would wait for the last one "
+        "after every step": pipeline and drafting,
         "pipeline_parallel_size with tensor, data and expert parallelism all at once: stages "
         "pass whole sequences to each other": pipeline and parallel.use_sequence_parallel_moe,
         "a drafter that has experts, with data_parallel_size: replicas draft different numbers "

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/02_pipelines.md; last synced as 0d03b7f057f3.
+# Exported from notebooks/scaling/02_pipelines.md; last synced as 6349e1f8ebba.
 """Stages of a pipeline: hidden states go forward between devices, and tokens back between CPUs."""
 
 from concurrent.futures import ThreadPoolExecutor
@@ -61,7 +61,7 @@ class LastStage(Runner):
         step.get_output()
         stages = get_pp_group()
         for rank in stages.ranks[:-1]:
-            dist.send(step.sampled, rank, stages.cpu_group)
+            dist.send(cast(torch.Tensor, step.sampled), rank, stages.cpu_group)
 
 
 @dataclass

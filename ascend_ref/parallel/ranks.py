@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/01_tensor_parallelism.md; last synced as e56635e88c65.
+# Exported from notebooks/scaling/01_tensor_parallelism.md; last synced as a33bbdd5ece6.
 """Give a worker its device, and introduce it to the other ranks."""
 
 import atexit
@@ -72,7 +72,7 @@ def join(
         config.world_size, rank, address, index, device.collectives, timeout
     )
     if config.is_moe_model:  # an earlier engine in this process may have made no group for experts
-        destroy_model_parallel()
+        destroy_model_parallel()  # type: ignore[no-untyped-call]
     ensure_model_parallel_initialized(config.tensor_parallel_size, config.pipeline_parallel_size)
     # These must run before torch_npu's exit hook, which destroys the groups behind vLLM's back.
     atexit.register(destroy_distributed_environment)

@@ -186,7 +186,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
             {"all2all_backend": "deepep_v2", "max_parallel_loading_workers": 2},
             "(?s)gather.*ign",
         ),
-        ({"pipeline_parallel_size": 2, "speculative_config": NGRAM}, "not built for pipeline"),
+        ({"pipeline_parallel_size": 2, "speculative_config": NGRAM}, "each stage would wait"),
         ({"disable_nccl_for_dp_synchronization": False}, "between their CPUs"),
         ({"enable_eplb": True}, "not supported on this platform"),
     ],

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/09_loading.md; last synced as a47fb9b2cc05.
+# Exported from notebooks/features/09_loading.md; last synced as ccf74fe2a48f.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator
@@ -128,7 +128,7 @@ def add_biases(model: nn.Module, format: ModelSlim) -> None:
         if not listed or getattr(layer, "bias", None) is not None:
             continue
         if isinstance(layer, LinearBase):
-            zeros = torch.zeros(sum(layer.output_partition_sizes))
+            zeros = torch.zeros(sum(cast(list[int], layer.output_partition_sizes)))
             layer.bias = nn.Parameter(zeros, requires_grad=False)
             set_weight_attrs(layer.bias, {"output_dim": 0, "weight_loader": layer.weight_loader})
         elif "norm" in leaf:
@@ -151,7 +151,7 @@ def use_int8_cache(model: nn.Module, format: ModelSlim, config: VllmConfig) -> N
             if projection not in format.cache:
                 raise ValueError(f"{format.file} has no entry for {projection}.kv_cache_scale")
         both = torch.stack([format.cache[projection] for projection in projections], dim=1)
-        both = own_heads(both, layer.num_kv_heads * layer.head_size)
+        both = own_heads(both, layer.num_kv_heads * layer.head_size).contiguous()
         scales, zeros = both.to(config.device_config.device, layer.dtype)
         layer.impl = Int8Attention(cast(PagedAttention, layer.impl), scales, zeros)
         layer.kv_cache_torch_dtype = torch.int8

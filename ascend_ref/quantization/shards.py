@@ -1,4 +1,4 @@
-# Exported from notebooks/features/11_shares.md; last synced as deb57610471b.
+# Exported from notebooks/features/11_shares.md; last synced as 50ec6836e1e5.
 """Cut a quantized weight down to one rank's share of it."""
 
 import math
@@ -41,8 +41,8 @@ def joined(shares: list[Share]) -> Share:
 
 def own_heads(channels: Tensor, width: int) -> Tensor:
     """This rank's `width` entries of the last dimension, which covers every KV head."""
-    shares, group = channels.split(width, -1), get_tp_group()
-    return shares[group.rank_in_group * len(shares) // group.world_size].contiguous()
+    shares, group = channels.shape[-1] // width, get_tp_group()
+    return channels.narrow(-1, group.rank_in_group * shares // group.world_size * width, width)
 
 
 UNIT = 32  # the operators take groups in multiples of this

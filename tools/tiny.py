@@ -99,7 +99,7 @@ def finest(on_a_card: str = "float16") -> str:
 
 def introduce(model: str) -> None:
     """Import the model's class here. vLLM would start a process to look at it, for 8 seconds."""
-    load_general_plugins()
+    load_general_plugins()  # type: ignore[no-untyped-call]
     for name in transformers.PretrainedConfig.get_config_dict(model)[0].get("architectures") or ():
         if name in ModelRegistry.models:
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())

@@ -1,25 +1,24 @@
-# Exported from notebooks/models/05_images.md; last synced as e7b3ad5cdbb0.
+# Exported from notebooks/models/05_images.md; last synced as a1b0482c3dbd.
 """Rotary embedding in which each frequency follows one of several positions."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
-from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
+from vllm.model_executor.layers.rotary_embedding import mrope
 
 from ascend_ref.layers.fused import rotary_embedding
 
 
-@MRotaryEmbedding.register_oot
-class GridRope(MRotaryEmbedding):
+@mrope.MRotaryEmbedding.register_oot
+class GridRope(mrope.MRotaryEmbedding):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         sections = self.mrope_section or [self.rotary_dim // 2]
         axes = torch.arange(len(sections), device="cpu")
         owner = axes.repeat_interleave(torch.tensor(sections, device="cpu"))
         if self.mrope_interleaved:
-            owner = apply_interleaved_rope(axes[:, None].expand(-1, len(owner)), sections)
+            owner = mrope.apply_interleaved_rope(axes[:, None].expand(-1, len(owner)), sections)
         self.owner = owner.repeat(2).to(self.cos_sin_cache.device)  # the axis of each column
         self.last: tuple[Tensor, ...] = ()  # positions, then their rows and table
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 8785233df14f.
+# Exported from notebooks/engine/08_worker.md; last synced as 72ceec2a9df3.
 """How large the KV cache may be, and its memory."""
 
 import math
@@ -34,16 +34,15 @@ def allocate(
     block_size, dtype = config.cache_config.block_size, cast(torch.dtype, config.model_config.dtype)
     block_bytes = 0
     for row in zip_longest(*groups):
-        pages = {layer: math.prod(layer.cache_shape(1, block_size)) for layer in row if layer}
-        if blocks > (most := most_blocks(list(pages), block_size)):
+        layers: list[PagedAttention] = [layer for layer in row if layer]
+        if blocks > (most := most_blocks(layers, block_size)):
             raise ValueError(
                 f"A card's attention takes at most {most:,} blocks of this model, not {blocks:,}. "
                 "Lower kv_cache_memory_bytes or num_gpu_blocks_override"
             )
-        memory = device.zeros(
-            (blocks * max(pages.values()),), next(iter(pages)).cache_dtype or dtype
-        )
-        for layer, page in pages.items():
+        pages = [math.prod(layer.cache_shape(1, block_size)) for layer in layers]
+        memory = device.zeros((blocks * max(pages),), layers[0].cache_dtype or dtype)
+        for layer, page in zip(layers, pages, strict=True):
             layer.bind(memory.view(layer.cache_shape(len(memory) // page, block_size)))
         block_bytes += memory.nbytes // blocks
     return block_bytes

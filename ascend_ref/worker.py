@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 352fddb0d43b.
+# Exported from notebooks/engine/08_worker.md; last synced as 6b1eb200b887.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 from typing import cast
@@ -52,7 +52,8 @@ class Worker(WorkerBase):
             models = nn.ModuleList([model, *(drafter.models if drafter else ())])
             pack_weights(models, self.hardware)
             kind = pooling.PoolingRunner if config.model_config.runner_type == "pooling" else Runner
-            self.runner = pipeline.stage_of(kind)(config, self.hardware, model, self.attention)
+            kind, forward = pipeline.stage_of(kind), lockstep.forward_for(config)
+            self.runner = kind(config, self.hardware, model, self.attention, forward)
             self.runner.sides += images.sides(self.runner) + pipeline.sides(self.runner)
         self.speculator = drafter and Speculator(config, self.runner, drafter)
         router = self.runner.router

@@ -1,4 +1,4 @@
-# Exported from notebooks/models/04_pooling.md; last synced as 13827a41d3bf.
+# Exported from notebooks/models/04_pooling.md; last synced as 5afbdf3bc291.
 """A runner for models that answer with vectors or scores instead of tokens."""
 
 import inspect
@@ -15,7 +15,6 @@ from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Transfer
-from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.requests import Share, departed
 from ascend_ref.runner.runner import Runner
 from ascend_ref.runner.side import Side
@@ -42,10 +41,8 @@ class TokenTypes(Side):
 
 
 class PoolingRunner(Runner):
-    def __init__(
-        self, config: VllmConfig, device: Device, model: Any, layers: list[PagedAttention]
-    ) -> None:
-        super().__init__(config, device, model, layers)
+    def __init__(self, config: VllmConfig, device: Device, model: Any, *parts: Any) -> None:
+        super().__init__(config, device, model, *parts)
         self.tasks = tuple(sorted(model.pooler.get_supported_tasks()))
         self.states: dict[str, PoolingStates] = {}
         self.late = LateInteractionRunner(enable_flash=False)  # scores ColBERT's token vectors

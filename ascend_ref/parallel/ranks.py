@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/01_tensor_parallelism.md; last synced as a33bbdd5ece6.
+# Exported from notebooks/scaling/01_tensor_parallelism.md; last synced as dc6e75a4a0a7.
 """Give a worker its device, and introduce it to the other ranks."""
 
 import atexit
@@ -14,6 +14,7 @@ from vllm.distributed import (
     destroy_distributed_environment,
     destroy_model_parallel,
     ensure_model_parallel_initialized,
+    get_ep_group,
     get_pp_group,
     get_tp_group,
     get_world_group,
@@ -71,8 +72,11 @@ def join(
     init_distributed_environment(
         config.world_size, rank, address, index, device.collectives, timeout
     )
-    if config.is_moe_model:  # an earlier engine in this process may have made no group for experts
-        destroy_model_parallel()  # type: ignore[no-untyped-call]
+    if config.is_moe_model:
+        try:
+            get_ep_group()
+        except AssertionError:  # an earlier, dense engine in this process made groups without it
+            destroy_model_parallel()  # type: ignore[no-untyped-call]
     ensure_model_parallel_initialized(config.tensor_parallel_size, config.pipeline_parallel_size)
     # These must run before torch_npu's exit hook, which destroys the groups behind vLLM's back.
     atexit.register(destroy_distributed_environment)

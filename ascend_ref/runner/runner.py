@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/07_runner.md; last synced as e2a89b9406ab.
+# Exported from notebooks/engine/07_runner.md; last synced as 6708b7bef4cf.
 """The loop of one step: follow the scheduler, launch the model, sample."""
 
 from array import array
@@ -17,10 +17,9 @@ from ascend_ref.device.base import Device
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.lora.router import Router
-from ascend_ref.parallel.lockstep import forward_for
 from ascend_ref.requests import Requests, Row, Share, in_flight
 from ascend_ref.runner.batch import Span
-from ascend_ref.runner.forward import Output, Prepared
+from ascend_ref.runner.forward import Forward, Output, Prepared
 from ascend_ref.runner.side import Side
 from ascend_ref.runner.step import Step
 from ascend_ref.sampling.grammar import apply_grammar
@@ -41,13 +40,17 @@ class Runner:
     tasks: tuple[SupportedTask, ...] = ("generate",)
 
     def __init__(
-        self, config: VllmConfig, device: Device, model: Any, layers: list[PagedAttention]
+        self,
+        config: VllmConfig,
+        device: Device,
+        model: Any,
+        layers: list[PagedAttention],
+        forward: type[Forward] = Forward,
     ) -> None:
         self.config, self.device, self.model = config, device, model
-        self.requests = Requests(
-            config.model_config.seed + config.parallel_config.data_parallel_index
-        )
-        self.forward = forward_for(config)(config, device, self.call_model, layers)
+        replica = config.parallel_config.data_parallel_index  # or all would draw the same samples
+        self.requests = Requests(config.model_config.seed + replica)
+        self.forward = forward(config, device, self.call_model, layers)
         self.router = Router(config, device, model)  # of LoRA adapters
         self.sampler = Sampler(config, device)
         self.sides: list[Side] = []

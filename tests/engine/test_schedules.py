@@ -75,6 +75,7 @@ def draw_engine(rng, family):
     if rng.random() < 0.6:
         method, count = rng.choice(list(drafters)), rng.choice((1, 3))
         model = tiny_drafters.target() if method.startswith("eagle") else model
+        options["max_num_batched_tokens"] = max(chunk, options["max_num_seqs"] * (count + 1))
         options["speculative_config"] = drafters[method] | {
             "method": method,
             "num_speculative_tokens": count,

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 1991985c4253.
+# Exported from notebooks/operators/01_contracts.md; last synced as 1b8409ec1037.
 """Every operator the backend calls, under torch_npu's name and signature, on any device."""
 
 from ascend_ref.ops.attention import (
@@ -41,12 +41,11 @@ from ascend_ref.ops.sampling import argmax, draw, npu_top_k_top_p
 
 __all__ = [
     "ND", "NZ", "OPERATORS", "ContractError", "Operator", "argmax", "card_rules", "columns",
-    "count_calls", "normalize", "npu_grouped_matmul", "npu_moe_gating_top_k",
-    "npu_moe_init_routing_v2", "npu_moe_token_unpermute", "pack_experts",
-    "draw", "embedding", "linear", "npu_add_rms_norm", "npu_convert_weight_to_int4pack",
-    "npu_dynamic_quant", "npu_format_cast", "npu_fused_infer_attention_score",
-    "npu_fused_infer_attention_score_out", "npu_mrope", "npu_quant_matmul", "npu_quantize",
-    "npu_rms_norm", "npu_scatter_pa_kv_cache", "npu_swiglu", "npu_top_k_top_p",
-    "npu_trans_quant_param", "npu_transpose_batchmatmul",
-    "npu_weight_quant_batchmatmul", "pack_quantized",
+    "count_calls", "draw", "embedding", "linear", "normalize", "npu_add_rms_norm",
+    "npu_convert_weight_to_int4pack", "npu_dynamic_quant", "npu_format_cast",
+    "npu_fused_infer_attention_score", "npu_fused_infer_attention_score_out", "npu_grouped_matmul",
+    "npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_moe_token_unpermute", "npu_mrope",
+    "npu_quant_matmul", "npu_quantize", "npu_rms_norm", "npu_scatter_pa_kv_cache", "npu_swiglu",
+    "npu_top_k_top_p", "npu_trans_quant_param", "npu_transpose_batchmatmul",
+    "npu_weight_quant_batchmatmul", "pack_experts", "pack_quantized",
 ]  # fmt: skip

@@ -80,7 +80,7 @@ def test_a_decoder_embedder_in_chunks_and_from_the_prefix_cache(kind):
         model, runner="pooling", pooler_config=pooler, max_num_batched_tokens=chunk, **options
     )
     stem = random_prompt(300)
-    for prompts in ([stem, random_prompt(1), random_prompt(33)], [stem[:290] + [7, 8]]):
+    for prompts in ([stem, random_prompt(1), random_prompt(33)], [[*stem[:290], 7, 8]]):
         outputs = llm.embed(as_inputs(prompts), use_tqdm=False)
         for prompt, output in zip(prompts, outputs, strict=True):
             states = load("", model)(torch.tensor([prompt])).last_hidden_state[0]

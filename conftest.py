@@ -1,6 +1,7 @@
 """Let nbval run the MyST notebooks against their recorded outputs."""
 
 import contextlib
+import gc
 import os
 import re
 from collections import defaultdict
@@ -9,9 +10,10 @@ from nbval.plugin import IPyNbCell, IPyNbFile, find_metadata_tags
 
 from tools import literate, records
 from tools.cells import ROOT, LiterateError, notebook_names, read
-from tools.environment import IN_PROCESS, LOOPBACK
+from tools.environment import GC_THRESHOLD, IN_PROCESS, LOOPBACK
 
 os.environ.update(LOOPBACK | IN_PROCESS)
+gc.set_threshold(GC_THRESHOLD)
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,9 @@
 # Left alone, vLLM probes an outside address to learn its own and posts usage statistics.
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 
+# A fifth of the time that vLLM takes to import goes to the garbage collector, which finds little.
+GC_THRESHOLD = 200_000
+
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 QUIET = {

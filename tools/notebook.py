@@ -1,12 +1,13 @@
 """The IPython extension that every chapter loads first: `%load_ext tools.notebook`."""
 
+import gc
 import importlib
 import os
 from pathlib import Path
 from typing import Any
 
 from tools.cells import LiterateError
-from tools.environment import IN_PROCESS, LOOPBACK, QUIET
+from tools.environment import GC_THRESHOLD, IN_PROCESS, LOOPBACK, QUIET
 from tools.literate import exported_module
 
 FIGURE_STYLE = Path(__file__).with_name("matplotlibrc")
@@ -14,6 +15,7 @@ FIGURE_STYLE = Path(__file__).with_name("matplotlibrc")
 
 def load_ipython_extension(shell: Any) -> None:
     os.environ.update({**QUIET, **os.environ, **LOOPBACK, **IN_PROCESS})
+    gc.set_threshold(GC_THRESHOLD)
     os.environ["MATPLOTLIBRC"] = str(FIGURE_STYLE)
     first_seen: dict[str, str] = {}  # Python imports a module once, whatever happens to its file
 

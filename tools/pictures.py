@@ -12,7 +12,7 @@ from PIL import Image
 from vllm import LLM, RequestOutput, SamplingParams
 
 from tools.oracle import TOLERANCE, worst_error
-from tools.tiny import SHAPE, VOCAB, randomize, scratch, tokenizer
+from tools.tiny import SHAPE, VOCAB, introduce, randomize, scratch, tokenizer
 
 MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
@@ -47,6 +47,7 @@ def tiny_vision_model(family: str) -> str:
         video_processor=films(size=size, patch_size=14),
         tokenizer=words,
     ).save_pretrained(folder)
+    introduce(folder)
     return folder
 
 

@@ -84,6 +84,7 @@ def save_model(family: str, seed: int, head: str, shape: str) -> str:
     folder = tempfile.mkdtemp(prefix=family, dir=scratch())
     randomize(getattr(transformers, f"AutoModel{head}"), config, seed).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    introduce(folder)
     return folder
 
 

@@ -38,10 +38,12 @@ def reports():
     ]
 
 
+@pytest.mark.thorough
 def test_the_emulator_passes(reports):
     assert reports[0] == (0, {})
 
 
+@pytest.mark.thorough
 def test_a_wrong_kernel_fails_its_own_row_and_the_model(reports):
     status, failed = reports[1]
     assert (status, set(failed)) == (1, {"SwiGLU", "tiny model: eager", "tiny model: graph"})

@@ -92,9 +92,9 @@ def as_png(image):
     return file.getvalue()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    "dtype",
-    ["float32", pytest.param("float16", marks=[pytest.mark.emulator_only, pytest.mark.thorough])],
+    "dtype", ["float32", pytest.param("float16", marks=pytest.mark.emulator_only)]
 )
 def test_smolvlm_through_the_chat_api(dtype):
     """Each image is one tile of 64 tokens and a step has 48, so every image meets a boundary."""

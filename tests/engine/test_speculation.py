@@ -273,6 +273,7 @@ def test_a_salted_request_is_refused_while_answers_are_shared():
         llm.generate({"prompt_token_ids": [2, 3], "cache_salt": "tenant"})
 
 
+@pytest.mark.thorough
 def test_copying_through_the_server():
     text = "Our bakery opens at six, sells rye until noon, and gives what is left to the school."
     options = json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2})

@@ -44,6 +44,7 @@ def test_the_avx2_route():
     python(check + RUN_TESTS, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
 
 
+@pytest.mark.thorough
 def test_the_widest_route():
     """AVX-512's tiles and layouts, with its dot products spelled out, run on any CPU."""
     widen = """

@@ -41,7 +41,8 @@ def main(rank):
     try:
         dist.all_to_all_single(torch.empty_like(x), x)
     except RuntimeError as error:
-        print("The emulator has no HcclAlltoAll" in str(error), flush=True)
+        named = "The emulator has no HcclAlltoAll" in str(error)
+        os.write(1, f"{named}{os.linesep}".encode())  # one write, since both ranks speak at once
     dist.destroy_process_group()
 
 ranks = [multiprocessing.get_context("fork").Process(target=main, args=[r]) for r in range(2)]

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as 827cf93ad514.
+# Exported from notebooks/engine/03_options.md; last synced as a632e5a955c0.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 from collections.abc import Sequence
@@ -69,8 +69,6 @@ ENGINE_LIMITS: list[tuple[str, Sequence[object], str]] = [
     ("compilation_config.inductor_passes", [{}], NO_COMPILER),
     ("compilation_config.debug_dump_path", [None], NO_COMPILER),
     *((f"compilation_config.pass_config.{fusion}", [False], NO_COMPILER) for fusion in FUSIONS),
-    ("parallel_config.ubatch_size", [0, 1], NOT_BUILT),
-    ("parallel_config.enable_batch_sharded_sampling", [None, False], NOT_BUILT),
     ("observability_config.jit_monitor_mode", ["warn"], CUDA_ONLY),
     ("observability_config.jit_monitor_verbose", [False], CUDA_ONLY),
     ("model_config.use_fp64_gumbel", [False], "the sampler draws no Gumbel noise"),
@@ -82,7 +80,6 @@ MUST_BE_OFF: dict[str, object] = {
     "model_config.return_sampling_mask": False,
     "model_config.masked_token_ids": None,
     "parallel_config.prefill_context_parallel_size": 1,
-    "parallel_config.decode_context_parallel_size": 1,
     "parallel_config.enable_dbo": False,
     "parallel_config.enable_fault_tolerance": False,
     "offload_config.uva.cpu_offload_gb": 0,

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 6b1eb200b887.
+# Exported from notebooks/engine/08_worker.md; last synced as 82e2bce65b02.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 from typing import cast
@@ -25,6 +25,7 @@ from ascend_ref.models import images, latent, pooling, windows  # noqa: F401  # 
 from ascend_ref.parallel import lockstep, pipeline, ranks
 from ascend_ref.quantization.loading import load_model
 from ascend_ref.runner import kv_cache
+from ascend_ref.runner.forward import Forward
 from ascend_ref.runner.runner import Runner
 from ascend_ref.runner.step import Step
 from ascend_ref.speculation.methods import load_drafter
@@ -49,8 +50,8 @@ class Worker(WorkerBase):
         with set_current_vllm_config(config):
             model = load_model(config)
             drafter = self.drafter = load_drafter(config, self.hardware, model)
-            models = nn.ModuleList([model, *(drafter.models if drafter else ())])
-            pack_weights(models, self.hardware)
+            self.models = nn.ModuleList([model, *(drafter.models if drafter else ())])
+            pack_weights(self.models, self.hardware)
             kind = pooling.PoolingRunner if config.model_config.runner_type == "pooling" else Runner
             kind, forward = pipeline.stage_of(kind), lockstep.forward_for(config)
             self.runner = kind(config, self.hardware, model, self.attention, forward)
@@ -75,6 +76,10 @@ class Worker(WorkerBase):
     def attention(self) -> list[PagedAttention]:
         return [cast(PagedAttention, layer.impl) for layer in self.layers.values()]
 
+    @property
+    def forwards(self) -> list[Forward]:
+        return [self.runner.forward, *(self.drafter.forwards if self.drafter else ())]
+
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         wishes = {
             n: layer.get_kv_cache_config(self.vllm_config) for n, layer in self.layers.items()
@@ -85,10 +90,9 @@ class Worker(WorkerBase):
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         router = self.runner.router
-        forwards = [self.runner.forward, *(self.drafter.forwards if self.drafter else ())]
         reserved = sum(side.reserve() for side in self.runner.sides)
         with router.applying(router.banks[-1] if router.banks else None):
-            return kv_cache.cache_bytes(self.vllm_config, forwards, self.attention, reserved)
+            return kv_cache.cache_bytes(self.vllm_config, self.forwards, self.attention, reserved)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """With `--max-model-len auto`, vLLM shortens the limit to what the cache can hold."""

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/06_sleep.md; last synced as 383610e66fc7.
+# Exported from notebooks/scaling/06_sleep.md; last synced as 9e900ba6a1b0.
 """Lend a worker's memory to another program, and take it back."""
 
 import fnmatch
@@ -53,7 +53,7 @@ class SleepingWorker(Worker):
         self.parameters = {name: p for name, p in self.get_model().named_parameters() if p.numel()}
         self.missing: set[str] = set()  # the parameters that were discarded, and not loaded since
         self.sleeper, self.lost_at_level_2 = Sleeper(self.hardware), self.discardable()
-        for model in [self.get_model(), *(self.drafter.models if self.drafter else ())]:
+        for model in self.models:
             self.sleeper.memory["weights"] += tensors_of(model).values()
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
@@ -88,7 +88,7 @@ class SleepingWorker(Worker):
 
     def drop_graphs(self) -> None:
         self.runner.settle(keep=0)
-        for forward in [self.runner.forward, *(self.drafter.forwards if self.drafter else ())]:
+        for forward in self.forwards:
             forward.recordings.clear()
 
     def wake_up(self, tags: Collection[str] | None = None) -> None:

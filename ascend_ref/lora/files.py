@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 6832baec50c8.
+# Exported from notebooks/features/02_lora_serving.md; last synced as 2d521b14c10b.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib
@@ -85,9 +85,7 @@ class Reader:
         }
         digest = hashlib.sha256(digest + repr(sorted(scales.items())).encode()).digest()
         rank = max(rank for rank, _ in scales.values())
-        if (
-            envs.VLLM_BATCH_INVARIANT
-        ):  # products add in pairs, so each seat starts at an even column
+        if envs.VLLM_BATCH_INVARIANT:  # products add in pairs, so a seat starts at an even column
             rank += rank % 2
         return Adapter(digest, rank, factors)
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 2d521b14c10b.
+# Exported from notebooks/features/02_lora_serving.md; last synced as 34172eaac462.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib
@@ -68,7 +68,7 @@ class Reader:
         settings = read_settings(folder / "adapter_config.json", self.config)
         tensors, digest = read_tensors(folder)
         pairs: dict[tuple[str, str], dict[bool, Tensor]] = defaultdict(dict)
-        for key, tensor in tensors.items():
+        for key, tensor in sorted(tensors.items()):  # safetensors gives them in a random order
             if ".lora_" in key:
                 ours, is_a = parse_fine_tuned_lora_name(key, self.mapper)
                 pairs[ours, parse_fine_tuned_lora_name(key)[0]][is_a] = tensor

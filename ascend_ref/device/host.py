@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 52e3d7a556de.
+# Exported from notebooks/devices/01_devices.md; last synced as 7d28bcd24c3b.
 """The CPU, made to behave like a card."""
 
 import ctypes
@@ -70,9 +70,8 @@ class HostDevice(Device):
 
         super().share(ranks)
         if ranks > 1:  # threads spin while they wait, so more than one to a core is ruinous
-            torch.set_num_threads(
-                max(1, min(torch.get_num_threads(), available_cpu_count() // ranks))
-            )
+            cores = max(available_cpu_count() // ranks, 1)
+            torch.set_num_threads(min(torch.get_num_threads(), cores))
 
     def mark(self) -> Callable[[], None]:
         return lambda: None  # a launch returns when its work is done

@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/06_sleep.md; last synced as 278c4c0ab934.
+# Exported from notebooks/scaling/10_fitting.md; last synced as 278c4c0ab934.
 """Refuse a model that does not fit, before its weights are read."""
 
 from collections.abc import Iterator

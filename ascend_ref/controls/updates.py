@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/07_weights.md; last synced as c050937b8045.
+# Exported from notebooks/scaling/07_weights.md; last synced as bc70b70e9526.
 """The calls by which a trainer gives a worker new weights, and checks that they arrived."""
 
 import hashlib
@@ -32,7 +32,7 @@ class UpdatingWorker(SleepingWorker):
     def load_weights(self, weights: Named) -> set[str] | None:
         self.need_weights()
         loaded = self.weights.load(weights)
-        self.missing -= self.missing if loaded is None else loaded
+        self.missing = set() if loaded is None else self.missing - loaded
         self.synchronize_device()  # the sender may now reuse its buffers
         return loaded
 

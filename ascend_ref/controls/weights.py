@@ -1,4 +1,4 @@
-# Exported from notebooks/scaling/07_weights.md; last synced as 4679ae80b69d.
+# Exported from notebooks/scaling/07_weights.md; last synced as f008a2d2c581.
 """Write new weights into a loaded model, at the addresses that its graphs hold."""
 
 import gc
@@ -46,6 +46,11 @@ def plain(tensor: Tensor) -> Tensor:
     return ops.npu_format_cast(tensor.detach(), ops.ND) if tensor.ndim > 1 else tensor.detach()
 
 
+def hollow(tensor: Tensor) -> Tensor:
+    """The same shape over a single element. A write that went round its loader would raise."""
+    return torch.empty((), dtype=tensor.dtype).expand(tensor.shape)
+
+
 class Skeleton:
     """A model without memory, whose loaders write to the parameters of another."""
 
@@ -82,11 +87,6 @@ class Skeleton:
             return self.model.load_weights(weights)  # type: ignore[no-any-return]
         finally:
             self.close()
-
-
-def hollow(tensor: Tensor) -> Tensor:
-    """The same shape over a single element. A write that went round its loader would raise."""
-    return torch.empty((), dtype=tensor.dtype).expand(tensor.shape)
 
 
 class Given(Loader):

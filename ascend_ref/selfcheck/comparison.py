@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/07_selfcheck.md; last synced as d895339a6b7a.
+# Exported from notebooks/devices/07_selfcheck.md; last synced as 75b0e40c9bff.
 """Run one small program on two sides, with the same inputs, and measure how far they differ."""
 
 from collections.abc import Callable, Sequence
@@ -72,7 +72,8 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 
 def first_line(error: Exception) -> str:
     """An error for a table. A card's first line names the kernel and CANN's status code."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:300]}"
 
 
 @torch.inference_mode()

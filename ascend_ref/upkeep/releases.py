@@ -1,4 +1,4 @@
-# Exported from notebooks/upkeep/03_reading_a_plugin.md; last synced as 5de435d535e3.
+# Exported from notebooks/upkeep/03_reading_a_plugin.md; last synced as da56e5cbf319.
 """Get the sources and metadata of a release without installing or running it."""
 
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_version
 from packaging.version import InvalidVersion, Version
 
+from ascend_ref.cache import own_folders
 from ascend_ref.versions import build_stamp
 
 UNRELEASED = Version("9999")  # an untagged checkout counts as newer than every release
@@ -41,13 +42,15 @@ def unpack(wheel: Path, folder: Path) -> None:
 
 def fetch(project: str, version: Version) -> Path:
     """The cached folder of a release's sources and METADATA, downloaded by pip if need be."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ascend_ref/releases")
-    folder = cache / f"{project}-{canonicalize_version(version)}"
+    name = f"releases/{project}-{canonicalize_version(version)}"
+    usable = (r / name for r in own_folders() if os.access(r, os.W_OK) or (r / name).is_dir())
+    if (folder := next(usable, None)) is None:
+        raise UpkeepError("there is nowhere to keep a release. Name a folder in XDG_CACHE_HOME")
     if folder.is_dir():
         return folder
     print(f"Fetching {project} {version}...", file=sys.stderr)
-    cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+    folder.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         pip = [sys.executable, "-I", "-m", "pip", "download", f"{project}=={version}", "--no-deps"]
         pip += ["--only-binary=:all:", "--ignore-requires-python", "--no-cache-dir", "-d", scratch]
         pip += [f"--platform={platform}" for platform in PLATFORMS]

@@ -11,6 +11,7 @@ import pytest
 from ascend_ref.cli import main
 from ascend_ref.upkeep.drift import drift, notebook_line
 from ascend_ref.upkeep.plugin import Module
+from ascend_ref.upkeep.releases import obtain
 from tools.cells import ROOT
 from tools.literate import where
 
@@ -103,6 +104,15 @@ def test_releases_are_fetched_once_and_never_run(publish, tmp_path, capsys):
     assert main(["drift", str(plugin), "--from", "v1.0", "--to", "1.0.0"]) == 0
     assert not (tmp_path / "ran").exists()
     assert not list(tmp_path.glob("cache/**/*.so"))
+
+
+def test_a_release_is_fetched_when_the_home_cannot_be_written(publish, tmp_path, monkeypatch):
+    publish("vllm", "1.0.0", vllm("1.0.0", a="x = 1"))
+    (tmp_path / "cache").touch()  # no folder can be made under it, even by root
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    package = obtain("1.0.0", tmp_path / "unused").package
+    assert (package / "a.py").read_text() == "x = 1"
+    assert package.relative_to(tmp_path.resolve()).parts[0].startswith("ascend_ref-")
 
 
 def test_an_untagged_checkout_is_newer_than_any_release(tmp_path):

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 34172eaac462.
+# Exported from notebooks/features/02_lora_serving.md; last synced as 219c36c78245.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib
@@ -102,7 +102,7 @@ class Reader:
             rounding = 1e-6 if is_float else base.abs().amax(dim=1, keepdim=True) / 127
             limit = rounding + base.abs() * torch.finfo(torch.bfloat16).eps
             fits = saved.shape == (words.size, base.shape[1])
-            if fits and ((saved[list(words.own)] - base).abs() <= limit).all():
+            if fits and ((saved[words.own] - base).abs() <= limit).all():
                 return
         raise ValueError(f"{key} is neither a LoRA weight nor a copy of the base model's")
 
@@ -130,10 +130,8 @@ class Reader:
         if len(pair) < 2:
             raise ValueError(f"{name} has only one of its two matrices")
         a, b = pair[True].detach().float(), pair[False].detach().float()
-        found, needed = (
-            [list(a.shape), list(b.shape)],
-            [[rank, site.inputs.size], [site.parts[name].size, rank]],
-        )
+        found = [list(a.shape), list(b.shape)]
+        needed = [[rank, site.inputs.size], [site.parts[name].size, rank]]
         if found != needed:
             raise ValueError(
                 f"{name} has shapes {found}, but this model at rank {rank} needs {needed}"
@@ -143,4 +141,4 @@ class Reader:
         a, b = (a / size[:, None]).to(self.dtype), (b * size * scale).to(self.dtype)
         if not (a.isfinite().all() and b.isfinite().all()):
             raise ValueError(f"{name} holds NaN, or values too large for {self.dtype}")
-        return a[:, list(site.inputs.own)], b[list(site.parts[name].own)]
+        return a[:, site.inputs.own], b[site.parts[name].own]

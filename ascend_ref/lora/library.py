@@ -1,9 +1,9 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 3e731c955f09.
+# Exported from notebooks/features/02_lora_serving.md; last synced as b6cb3bb77a3d.
 """The adapters that a worker has read, and which of them each request is using."""
 
 from dataclasses import fields
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.logger import init_logger
@@ -17,19 +17,11 @@ from ascend_ref.lora.bank import Adapter
 from ascend_ref.lora.files import Reader
 from ascend_ref.lora.scheduler import AdapterNews
 from ascend_ref.parallel.ranks import gather
-from ascend_ref.requests import Share, departed
+from ascend_ref.requests import departed
+from ascend_ref.runner.step import Step
 
 logger = init_logger("vllm.ascend_ref")
 Source = tuple[str, str]  # a name and a path, which is all that the prefix cache knows
-
-
-class Outcome(Protocol):
-    shares: list[Share]
-
-    def get_output(self) -> ModelRunnerOutput: ...
-
-
-Step = TypeVar("Step", bound=Outcome)
 
 
 class Refusal(NamedTuple):

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/09_loading.md; last synced as 85568e59fee9.
+# Exported from notebooks/features/09_loading.md; last synced as 1a624362705f.
 """What vLLM calls a quantization method: it collects a layer's tensors, then multiplies."""
 
 from collections import defaultdict
@@ -16,8 +16,9 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.utils import set_weight_attrs
 
+from ascend_ref.parallel.shares import joined, output_parts
 from ascend_ref.quantization.schemes import Product
-from ascend_ref.quantization.shards import cut, joined, output_shares
+from ascend_ref.quantization.shards import cut
 from ascend_ref.quantization.stored import Stored
 from ascend_ref.quantization.weights import Weight
 
@@ -45,12 +46,12 @@ class QuantizedMethod(LinearMethodBase):
     def stored(self, layer: Any) -> list[tuple[Stored, Tensor]]:
         """Each shard, with the outputs of it that this rank holds."""
         parent, dot, leaf = layer.prefix.rpartition(".")
-        shares = output_shares(layer)
+        parts = output_parts(layer)
         if (ids := getattr(layer, "shard_ids", ())) and None not in self.shards:
             leaves = cycle((FUSED | self.format.packed_modules_mapping).get(leaf, [leaf]))
-            shards = list(zip(ids, leaves, shares, strict=False))
+            shards = list(zip(ids, leaves, parts, strict=False))
         else:
-            shards = [(None, leaf, joined(shares))]
+            shards = [(None, leaf, joined(parts))]
         inputs, dtype = layer.input_size, layer.params_dtype
         return [
             (Stored(parent + dot + name, outputs, inputs, dtype, self.shards[id]), own)

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/11_shares.md; last synced as 50ec6836e1e5.
+# Exported from notebooks/features/11_shares.md; last synced as 3ba4b40e4361.
 """Cut a quantized weight down to one rank's share of it."""
 
 import math
@@ -7,36 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from ascend_ref.parallel.shares import input_part
 from ascend_ref.quantization.weights import Weight
-
-Share = tuple[int, Tensor]  # how many outputs a matrix has in the file, and which of them are ours
-
-
-def output_shares(layer: Any) -> list[Share]:
-    """One for each of the parts that were fused into the layer."""
-    if isinstance(layer, VocabParallelEmbedding):
-        rows = torch.arange(layer.num_embeddings_per_partition)
-        rows += layer.shard_indices.org_vocab_start_index
-        return [(layer.org_vocab_size, rows.clamp(max=layer.org_vocab_size - 1))]
-    split = isinstance(layer, ColumnParallelLinear)
-    ranks, rank = (layer.tp_size, layer.tp_rank) if split else (1, 0)
-    shares = []
-    for part, size in enumerate(layer.output_partition_sizes):
-        copies = getattr(layer, "num_kv_head_replicas", 1) if part else 1
-        shares.append((size * ranks // copies, torch.arange(size) + rank // copies * size))
-    return shares
-
-
-def joined(shares: list[Share]) -> Share:
-    total, rows = 0, []
-    for outputs, own in shares:
-        rows.append(own + total)
-        total += outputs
-    return total, torch.cat(rows)
 
 
 def own_heads(channels: Tensor, width: int) -> Tensor:
@@ -81,6 +58,8 @@ def scattered_share(weight: Weight, start: int, stop: int) -> Weight:
 
 def cut(weight: Weight, outputs: Tensor, layer: Any) -> Weight:
     if isinstance(layer, RowParallelLinear) and layer.tp_size > 1:
-        size = layer.input_size_per_partition
-        return input_share(weight, layer.tp_rank * size, (layer.tp_rank + 1) * size)
+        inputs = input_part(layer).own
+        return input_share(weight, int(inputs[0]), int(inputs[-1]) + 1)
+    if isinstance(layer, VocabParallelEmbedding):  # vLLM discards the logits of the padding
+        outputs = pad(outputs, (0, layer.num_embeddings_per_partition - len(outputs)))
     return weight.rows(outputs)

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/03_speculation.md; last synced as 24ceaf4b7ea4.
+# Exported from notebooks/features/03_speculation.md; last synced as d3f6e5c34cfb.
 """The speculative methods that are built, and the options that each one honours."""
 
 from dataclasses import fields
@@ -56,10 +56,8 @@ def refusals(config: VllmConfig) -> list[str]:
         honoured = field.name in COMMON + METHODS[name].options
         if not honoured and getattr(options, field.name) != default:
             problems.append(f"speculative_config.{field.name} must be {default} with {name}")
-    if options.draft_tensor_parallel_size not in (
-        None,
-        config.parallel_config.tensor_parallel_size,
-    ):
+    ranks = config.parallel_config.tensor_parallel_size
+    if options.draft_tensor_parallel_size not in (None, ranks):
         problems.append("speculative_config.draft_tensor_parallel_size must be the target's")
     if options.enforce_eager is False and config.model_config.enforce_eager:
         problems.append("speculative_config.enforce_eager cannot be off while the target's is on")

@@ -1,15 +1,15 @@
-# Exported from notebooks/engine/03_options.md; last synced as 568e8bb2d232.
+# Exported from notebooks/engine/03_options.md; last synced as 83d9733e8436.
 """The refusal of a single request, before it can reach the engine."""
 
 import math
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
+from vllm.tokenizers import cached_tokenizer_from_config
 
-from ascend_ref.options import NOT_BUILT
-from ascend_ref.sampling.rules import check_bans
+from ascend_ref.limits import NOT_BUILT
 
 UNSUPPORTED_FIELDS = {  # each with the value that turns it off
     "prompt_logprob_token_ids": None,
@@ -28,6 +28,17 @@ def check_request(params: SamplingParams | PoolingParams) -> None:
             raise VLLMValidationError(f"{name} is refused: {NOT_BUILT}", parameter=name)
     if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
         raise VLLMValidationError("logit_bias holds NaN", parameter="logit_bias")
+
+
+def check_bans(model: ModelConfig, params: SamplingParams) -> None:
+    if not (params.allowed_token_ids and params.bad_words):
+        return
+    if (tokenizer := cached_tokenizer_from_config(model)) is not None:
+        (params := params.clone()).update_from_tokenizer(tokenizer)
+    banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
+    if banned.issuperset(params.allowed_token_ids or ()):
+        problem = "bad_words bans every one of allowed_token_ids"
+        raise VLLMValidationError(problem, parameter="bad_words")
 
 
 def check_pairing(config: VllmConfig, params: SamplingParams | PoolingParams, salted: bool) -> None:

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/03_options.md; last synced as a632e5a955c0.
+# Exported from notebooks/engine/03_options.md; last synced as 4fc7ad29f330.
 """Our defaults for vLLM's options, and the refusal of every option that we would ignore."""
 
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from vllm.config import (
 from ascend_ref import reproducible
 from ascend_ref.compat import is_runtime_default
 from ascend_ref.controls import settings
+from ascend_ref.limits import NOT_BUILT, Limit, unmet
 from ascend_ref.models import support
 from ascend_ref.parallel import options as parallel
 from ascend_ref.speculation import methods
@@ -52,11 +53,9 @@ def set_defaults(config: VllmConfig) -> None:
         graphs.mode = CompilationMode.VLLM_COMPILE if piecewise else CompilationMode.NONE
 
 
-# Each row: where the option lives in VllmConfig, the values that we honour, and the reason.
-NOT_BUILT = "it is not built in this backend"
 CUDA_ONLY = "it selects or tunes a CUDA kernel"
 NO_COMPILER = "this backend captures ACL graphs without torch.compile"
-ENGINE_LIMITS: list[tuple[str, Sequence[object], str]] = [
+ENGINE_LIMITS: list[Limit] = [
     ("cache_config.block_size", [128, 256, 384, 512], "paged attention takes only these"),
     ("cache_config.cache_dtype", ["auto", "float16", "bfloat16"], "a card has no FP8"),
     ("cache_config.prefix_match_unit", [None], NOT_BUILT),
@@ -110,7 +109,7 @@ ENGINE_LIMITS += [
 ]
 
 
-def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
+def lora_limits(config: VllmConfig) -> list[Limit]:
     dtype, absent = [config.model_config.dtype], "no supported model has such layers"
     text_only = "adapters are applied only to models that read and generate text"
     return [
@@ -130,7 +129,7 @@ def lora_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
     ]
 
 
-def image_limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
+def image_limits(config: VllmConfig) -> list[Limit]:
     media = "model_config.multimodal_config"
     both_ways = "this model's image tokens attend in both directions. Pass --language-model-only"
     return [
@@ -158,11 +157,7 @@ def check_engine(config: VllmConfig, dtypes: Sequence[torch.dtype]) -> None:
     limits += image_limits(config) if config.model_config.supports_multimodal_inputs else []
     if config.model_config.runner_type == "pooling":
         limits += [("speculative_config", [None], "a pooling model generates nothing")]
-    problems = [
-        f"{option} must be {' or '.join(map(str, honoured))}: {reason}"
-        for option, honoured, reason in limits
-        if attrgetter(option)(config) not in honoured
-    ]
+    problems = unmet(limits, config)
     problems += [
         f"{option} must be at most {most}: a card's attention takes no more"
         for option, most in CEILINGS.items()

@@ -1,11 +1,12 @@
-# Exported from notebooks/scaling/08_scheduling.md; last synced as 406803856d3c.
+# Exported from notebooks/scaling/08_scheduling.md; last synced as a18d68f1c46e.
 """What `--additional-config` may say, and the options of the controls that we refuse."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 from vllm.config import VllmConfig
+
+from ascend_ref.limits import Limit
 
 POLICIES = {"prefill_first": "PrefillFirst", "paced": "Paced"}
 
@@ -36,10 +37,10 @@ def policy_scheduler(config: VllmConfig) -> str | None:
     return f"ascend_ref.lora.scheduler.{kind}AdapterScheduler" if config.lora_config else None
 
 
-def limits(config: VllmConfig) -> list[tuple[str, Sequence[object], str]]:
-    """Rows for the table of options: where each lives, the values that we honour, and why."""
+def limits(config: VllmConfig) -> list[Limit]:
+    """The limits of sleep, profiles, weight updates and the policies."""
     cuda, chunks = "it is CUDA's", "paced scheduling cuts prompts to fit"
-    rows: list[tuple[str, Sequence[object], str]] = [
+    rows: list[Limit] = [
         ("model_config.sleep_mode_backend", ["cumem"], "the device has one way to sleep"),
         ("model_config.enable_nccl_comm_suspend", [False], cuda),
         ("model_config.checkpoint_prepare_on_startup", [False], cuda),

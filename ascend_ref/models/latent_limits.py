@@ -1,31 +1,32 @@
-# Exported from notebooks/models/03_latent_attention.md; last synced as 0797d4d70727.
+# Exported from notebooks/models/03_latent_attention.md; last synced as 0045d5262411.
 """The models with latent attention that a card can run, and the refusal of the others."""
+
+from types import SimpleNamespace
 
 from vllm.config import ModelConfig, VllmConfig
 
+from ascend_ref.limits import Limit, unmet
+
 LATENT, ROPE = 512, 64  # the only sizes that the card's attention takes
 ARCHITECTURES = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepSeekMTPModel")
-SETTINGS: dict[str, tuple[tuple[object, ...], str]] = {
-    "kv_lora_rank": ((LATENT,), "a card takes no other latent"),
-    "qk_rope_head_dim": ((ROPE,), "a card takes no other rotary size"),
-    "qk_nope_head_dim": ((64, 128, 192, 256), "the host multiplies no other"),
-    "v_head_dim": ((64, 128, 192, 256), "the host multiplies no other"),
-    "index_topk": ((None,), "sparse attention is not built"),
-    "sliding_window": ((None,), "latent attention with a window is not built"),
-    "llama_4_scaling": ((None,), "scaling queries by position is not built"),
-    "rope_interleave": ((True, None), "vLLM always rotates neighbouring channels"),
-    "attention_bias": ((False, None), "vLLM would drop the biases"),
-}
+SETTINGS: list[Limit] = [
+    ("kv_lora_rank", [LATENT], "a card takes no other latent"),
+    ("qk_rope_head_dim", [ROPE], "a card takes no other rotary size"),
+    ("qk_nope_head_dim", [64, 128, 192, 256], "the host multiplies no other"),
+    ("v_head_dim", [64, 128, 192, 256], "the host multiplies no other"),
+    ("index_topk", [None], "sparse attention is not built"),
+    ("sliding_window", [None], "latent attention with a window is not built"),
+    ("llama_4_scaling", [None], "scaling queries by position is not built"),
+    ("rope_interleave", [True, None], "vLLM always rotates neighbouring channels"),
+    ("attention_bias", [False, None], "vLLM would drop the biases"),
+]
 
 
 def refusals(model: ModelConfig, config: VllmConfig) -> list[str]:
     if not model.is_deepseek_mla:
         return []
-    problems = [
-        f"{name} must be {' or '.join(map(str, allowed))}: {reason}"
-        for name, (allowed, reason) in SETTINGS.items()
-        if getattr(model.hf_text_config, name, None) not in allowed
-    ]
+    given = {name: getattr(model.hf_text_config, name, None) for name, _, _ in SETTINGS}
+    problems = unmet(SETTINGS, SimpleNamespace(**given))
     heads = model.get_num_attention_heads(config.parallel_config)
     others = {
         f"only that of {', '.join(ARCHITECTURES)} is built": model.architecture

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/11_logprobs.md; last synced as acee8d6d87cc.
+# Exported from notebooks/engine/11_logprobs.md; last synced as 55ac82ceb0e8.
 """Logprobs of sampled tokens and of prompts."""
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 
 from ascend_ref.device.transfer import Transfer
-from ascend_ref.reproducible import likeliest
+from ascend_ref.ops.ranking import likeliest
 from ascend_ref.requests import Request, Row, Share
 
 Scorer = Callable[[Tensor, Tensor], LogprobsTensors]  # from logits and the chosen tokens

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/10_rules.md; last synced as 1a2f018c2e67.
+# Exported from notebooks/engine/10_rules.md; last synced as a9c64caaeb04.
 """Edits to single logits: allowed tokens, biases, penalties, bad words and `min_tokens`.
 
 Each planner lists the entries that it touches, and returns None when there are none.
@@ -10,10 +10,6 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.config import ModelConfig
-from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import SamplingParams
-from vllm.tokenizers import cached_tokenizer_from_config
 
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.requests import Row
@@ -134,17 +130,6 @@ def bad_words(rows: list[Row], transfer: Transfer) -> Edit | None:
         return add(logits, entries.within(logits), bans)
 
     return yielding(edit)
-
-
-def check_bans(model: ModelConfig, params: SamplingParams) -> None:
-    if not (params.allowed_token_ids and params.bad_words):
-        return
-    if (tokenizer := cached_tokenizer_from_config(model)) is not None:
-        (params := params.clone()).update_from_tokenizer(tokenizer)
-    banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
-    if banned.issuperset(params.allowed_token_ids or ()):
-        problem = "bad_words bans every one of allowed_token_ids"
-        raise VLLMValidationError(problem, parameter="bad_words")
 
 
 def min_tokens(rows: list[Row], transfer: Transfer) -> Edit | None:

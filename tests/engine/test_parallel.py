@@ -11,14 +11,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs, SamplingParams
-from vllm.config import ParallelConfig, PoolerConfig
+from vllm.config import ParallelConfig, PoolerConfig, VllmConfig
 from vllm.sampling_params import StructuredOutputsParams
 
 from ascend_ref import ops
 from ascend_ref.device.choice import DeviceError
 from ascend_ref.device.current import current_device
 from ascend_ref.options import ENGINE_LIMITS
-from ascend_ref.parallel.options import LIMITS
+from ascend_ref.parallel.options import refusals
 from ascend_ref.parallel.ranks import device_index
 from tools.adapters import check_adapters, request_for, tiny_adapter
 from tools.mixtures import decisive
@@ -169,10 +169,14 @@ def test_every_option_is_honoured_or_limited():
     theirs |= {"is_moe_model", "disable_custom_all_reduce"}
     # vLLM itself refuses the first two here, and the rest only tune something that is refused.
     refused = {"enable_eplb", "enable_elastic_ep", "eplb_config", "elastic_ep_max_dp_size"}
-    refused |= {"dbo_schedule", "fault_tolerance_config", *LIMITS}
+    refused |= {"dbo_schedule", "fault_tolerance_config"}
     refused |= {path.removeprefix("parallel_config.") for path, _, _ in ENGINE_LIMITS}
     names = {field.name for field in fields(ParallelConfig)} - ours - theirs - refused
-    assert not {name for name in names if not name.startswith(("_", "data_parallel_"))}
+    limited = {name for name in names if not name.startswith(("_", "data_parallel_"))}
+    config = VllmConfig()
+    vars(config.parallel_config).update(dict.fromkeys(limited, "unheard of"))
+    named = {problem.partition(" must be ")[0] for problem in refusals(config)}
+    assert named == {f"parallel_config.{name}" for name in limited}
 
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}

@@ -1,0 +1,15 @@
+# Exported from notebooks/features/12_reproducible.md; last synced as 8b02d7b03903.
+"""The best tokens of each row, with ties that can be made not to depend on how many are wanted."""
+
+import torch
+from torch import Tensor
+
+from ascend_ref.host.launch import invariant
+
+
+def likeliest(logits: Tensor, count: int) -> Tensor:
+    """The ids of each row's `count` largest float32 logits, best first."""
+    if logits.is_cpu and invariant():  # a card has no float64, and no such promise
+        wide = logits.clamp(-3e38, 3e38).double().view(torch.int64)
+        logits = wide.bitwise_or_(torch.arange(logits.shape[1])).view(torch.float64)
+    return logits.topk(count).indices

@@ -1,11 +1,11 @@
-# Exported from notebooks/features/11_shares.md; last synced as e54c0264f82f.
+# Exported from notebooks/features/11_stacked_experts.md; last synced as a46fcf0a8b22.
 """A layer of quantized experts: read each as a linear layer, and stack them for one product."""
 
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,8 @@ from ascend_ref import ops
 from ascend_ref.layers.experts import ExpertsMethod, check, multiply
 from ascend_ref.quantization.schemes import place
 from ascend_ref.quantization.shards import input_share
-from ascend_ref.quantization.stored import CheckpointError, Stored
+from ascend_ref.quantization.stored import CheckpointError, Reader, Stored
 from ascend_ref.quantization.weights import Weight, round_to_nearest
-
-if TYPE_CHECKING:
-    from ascend_ref.quantization.base import Format
 
 logger = init_logger("vllm.ascend_ref")
 
@@ -58,7 +55,7 @@ class Grouped:
 
 
 class QuantizedExperts(ExpertsMethod):
-    def __init__(self, format: "Format", moe: Any) -> None:
+    def __init__(self, format: Reader, moe: Any) -> None:
         super().__init__(moe)
         self.format, self.inboxes = format, list(product(("w13", "w2"), [*format.tensors, "bias"]))
         self.arrived: dict[tuple[int, str], dict[str, Tensor]] = defaultdict(dict)

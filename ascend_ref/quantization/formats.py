@@ -1,4 +1,4 @@
-# Exported from notebooks/features/08_formats.md; last synced as 606aeac0ae8e.
+# Exported from notebooks/features/08_formats.md; last synced as 8022ce328c1e.
 """The formats that name themselves in config.json: AWQ, GPTQ, FP8 and compressed-tensors."""
 
 import re
@@ -34,10 +34,8 @@ class Awq(Format):
         if "weight" in stored.tensors:
             return None
         group = stored.group(self.group)
-        values, zeros = (
-            by_output("qweight", stored.inputs),
-            by_output("qzeros", stored.groups(group)),
-        )
+        values = by_output("qweight", stored.inputs)
+        zeros = by_output("qzeros", stored.groups(group))
         scales = stored.finite("scales", (stored.groups(group), stored.outputs)).T
         return Weight(values, scales, zeros.float(), 4, group)
 
@@ -60,10 +58,11 @@ class Gptq(Format):
     def read(self, stored: Stored) -> Weight | None:
         if "weight" in stored.tensors:
             return None
-        rules = (
-            r for p, r in self.exceptions.items() if re.match(p.removeprefix("+:"), stored.name)
-        )
-        rule = self.settings | next(rules, {})
+        rule = self.settings
+        for pattern, exception in self.exceptions.items():
+            if re.match(pattern.removeprefix("+:"), stored.name):
+                rule = rule | exception
+                break
         bits, group = rule["bits"], stored.group(rule.get("group_size"))
         shape = (stored.groups(group), stored.outputs)
         words = stored.words("qweight", bits, (stored.inputs, stored.outputs), 0)
@@ -111,6 +110,14 @@ class Fp8(Format):
         return read_fp8(stored, "weight_scale", 1, 0)
 
 
+INTEGER_LAYOUTS = ("int-quantized", "naive-quantized", "pack-quantized")
+LAYOUTS = {
+    "int4": INTEGER_LAYOUTS,
+    "int8": INTEGER_LAYOUTS,
+    "float8": ("float-quantized", "naive-quantized"),
+}
+
+
 class CompressedTensors(Format):
     names = ("compressed-tensors",)
     tensors: ClassVar[dict[str, int | None]] = {
@@ -131,7 +138,7 @@ class CompressedTensors(Format):
             if weights := rule.get("weights"):
                 kind = f"{weights.get('type', 'int')}{weights['num_bits']}"
                 layout = rule.get("format") or settings.get("format")
-                if (kind, layout) not in LAYOUTS:
+                if layout not in LAYOUTS.get(kind, ()):
                     raise unsupported(f"compressed-tensors with {kind} weights, {layout}")
                 self.rules |= dict.fromkeys(rule["targets"], rule | {"format": layout})
 
@@ -154,25 +161,7 @@ class CompressedTensors(Format):
         if weights.get("type") == "float":
             block = weights.get("block_structure") or (1, weights.get("group_size") or 0)
             return read_fp8(stored, "weight_scale", *block)
-        bits, group = weights["num_bits"], stored.group(weights.get("group_size"))
-        scales, packed = stored.grid("weight_scale", group), rule["format"] == "pack-quantized"
-        if packed:
-            words = stored.words("weight_packed", bits, (stored.outputs, stored.inputs), 1)
-            values = unpack(words, bits, 1)[:, : stored.inputs]
-        else:
-            values = stored.matrix(torch.int8)
-        if weights.get("symmetric", True):
-            zeros = torch.zeros_like(scales)
-        elif packed and weights["strategy"] != "tensor":
-            words = stored.words("weight_zero_point", bits, (stored.outputs, scales.shape[1]), 0)
-            zeros = unpack(words, bits, 0)[: stored.outputs].float()
-        else:
-            zeros = stored.grid("weight_zero_point", group)
-        weight = Weight(values, scales, zeros, bits, group)
-        weight = in_order(
-            weight, stored, "weight_g_idx", weights.get("actorder") in (True, "group")
-        )
-
+        weight = read_integers(stored, weights, packed=rule["format"] == "pack-quantized")
         if (inputs.get("type", "int"), inputs.get("num_bits")) != ("int", 8):
             return weight
         if inputs.get("dynamic"):
@@ -182,8 +171,20 @@ class CompressedTensors(Format):
         return replace(weight, inputs="static", input_scale=step, input_zero=zero)
 
 
-LAYOUTS = {("float8", "float-quantized"), ("float8", "naive-quantized")} | {
-    (kind, f"{layout}-quantized")
-    for kind in ("int8", "int4")
-    for layout in ("int", "naive", "pack")
-}
+def read_integers(stored: Stored, weights: dict[str, Any], packed: bool) -> Weight:
+    bits, group = weights["num_bits"], stored.group(weights.get("group_size"))
+    scales = stored.grid("weight_scale", group)
+    if packed:
+        words = stored.words("weight_packed", bits, (stored.outputs, stored.inputs), 1)
+        values = unpack(words, bits, 1)[:, : stored.inputs]
+    else:
+        values = stored.matrix(torch.int8)
+    if weights.get("symmetric", True):
+        zeros = torch.zeros_like(scales)
+    elif packed and weights["strategy"] != "tensor":
+        words = stored.words("weight_zero_point", bits, (stored.outputs, scales.shape[1]), 0)
+        zeros = unpack(words, bits, 0)[: stored.outputs].float()
+    else:
+        zeros = stored.grid("weight_zero_point", group)
+    shuffled = weights.get("actorder") in (True, "group")
+    return in_order(Weight(values, scales, zeros, bits, group), stored, "weight_g_idx", shuffled)

@@ -1,14 +1,22 @@
-# Exported from notebooks/features/06_quantization.md; last synced as 8d644fd59093.
+# Exported from notebooks/features/09_quantized_cache.md; last synced as 8c3025e175ae.
 """Paged attention over a cache of int8 keys and values, with a fixed scale for each channel."""
 
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import Attention
 
 from ascend_ref import ops
 from ascend_ref.layers.attention import PagedAttention, Paging
+from ascend_ref.quantization.modelslim import ModelSlim
+from ascend_ref.quantization.shards import own_heads
+
+logger = init_logger("vllm.ascend_ref")
 
 
 class Int8Attention(PagedAttention):
@@ -89,3 +97,22 @@ class Int8Attention(PagedAttention):
                     self.prefill(query[tokens], output[tokens], paging, request)
             first = last
         return output
+
+
+def use_int8_cache(model: nn.Module, format: ModelSlim, config: VllmConfig) -> None:
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Attention)}
+    if any(layer.sliding_window for layer in layers.values()):
+        logger.info_once("An int8 KV cache cannot have a sliding window: the cache stays half")
+        return
+    if envs.VLLM_BATCH_INVARIANT:
+        raise ValueError("VLLM_BATCH_INVARIANT cannot hold with this checkpoint's int8 KV cache")
+    for name, layer in layers.items():
+        projections = [f"{name.rpartition('.')[0]}.{leaf}" for leaf in ("k_proj", "v_proj")]
+        for projection in projections:
+            if projection not in format.cache:
+                raise ValueError(f"{format.file} has no entry for {projection}.kv_cache_scale")
+        both = torch.stack([format.cache[projection] for projection in projections], dim=1)
+        both = own_heads(both, layer.num_kv_heads * layer.head_size).contiguous()
+        scales, zeros = both.to(config.device_config.device, layer.dtype)
+        layer.impl = Int8Attention(cast(PagedAttention, layer.impl), scales, zeros)
+        layer.kv_cache_torch_dtype = torch.int8

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/09_loading.md; last synced as ccf74fe2a48f.
+# Exported from notebooks/features/09_loading.md; last synced as 0eed72d1c6a1.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator
@@ -8,10 +8,7 @@ from typing import Any, cast
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
-from vllm.logger import init_logger
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader import get_model_loader
@@ -19,16 +16,13 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.transformers_utils import repo_utils
 
-from ascend_ref.layers.attention import PagedAttention
 from ascend_ref.quantization.at_load import AtLoad, AtLoadW4A16, AtLoadW8A8, quantize_head
 from ascend_ref.quantization.base import Format, unsupported
 from ascend_ref.quantization.formats import Awq, CompressedTensors, Fp8, Gptq
-from ascend_ref.quantization.kv_cache import Int8Attention
+from ascend_ref.quantization.kv_cache import use_int8_cache
 from ascend_ref.quantization.modelslim import DESCRIPTION, ModelSlim
-from ascend_ref.quantization.shards import own_heads
 from ascend_ref.quantization.stored import CheckpointError
 
-logger = init_logger("vllm.ascend_ref")
 FORMATS = (ModelSlim, CompressedTensors, Awq, Gptq, Fp8, AtLoad, AtLoadW8A8, AtLoadW4A16)
 
 
@@ -64,6 +58,7 @@ def choose_format(config: VllmConfig) -> None:
 
 class Loader(DefaultModelLoader):
     listed: dict[str, Any] | None = None  # the tensors that a description names, if there is one
+    arriving: tuple[str, list[int]] | None = None  # the name and shape of the one being delivered
 
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
@@ -71,18 +66,18 @@ class Loader(DefaultModelLoader):
         for name, tensor in super().get_all_weights(model_config, model):
             if self.listed is not None and name.endswith(".bias") and name not in self.listed:
                 raise CheckpointError(name, f"has no entry in {DESCRIPTION}")
-            self.arriving = f"{name} {list(tensor.shape)}"
+            self.arriving = name, list(tensor.shape)
             yield name, tensor
-            self.arriving = ""
+            self.arriving = None
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        self.enable_weights_track, self.arriving = True, ""
+        self.enable_weights_track = True
         try:
             super().load_weights(model, model_config)
         except (AssertionError, RuntimeError, ValueError, SafetensorError) as problem:
             if not self.arriving:
                 raise CheckpointError("", f"cannot be loaded: {problem}") from problem
-            name, shape = self.arriving.split(" ", 1)
+            name, shape = self.arriving
             reason = f"of shape {shape} does not fit the model. {problem}"
             raise CheckpointError(name, reason) from problem
 
@@ -136,25 +131,6 @@ def add_biases(model: nn.Module, format: ModelSlim) -> None:
             layer.register_forward_hook(shift)
         else:
             raise CheckpointError(f"{name}.bias", "has no place in this model")
-
-
-def use_int8_cache(model: nn.Module, format: ModelSlim, config: VllmConfig) -> None:
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Attention)}
-    if any(layer.sliding_window for layer in layers.values()):
-        logger.info_once("An int8 KV cache cannot have a sliding window: the cache stays half")
-        return
-    if envs.VLLM_BATCH_INVARIANT:
-        raise ValueError("VLLM_BATCH_INVARIANT cannot hold with this checkpoint's int8 KV cache")
-    for name, layer in layers.items():
-        projections = [f"{name.rpartition('.')[0]}.{leaf}" for leaf in ("k_proj", "v_proj")]
-        for projection in projections:
-            if projection not in format.cache:
-                raise ValueError(f"{format.file} has no entry for {projection}.kv_cache_scale")
-        both = torch.stack([format.cache[projection] for projection in projections], dim=1)
-        both = own_heads(both, layer.num_kv_heads * layer.head_size).contiguous()
-        scales, zeros = both.to(config.device_config.device, layer.dtype)
-        layer.impl = Int8Attention(cast(PagedAttention, layer.impl), scales, zeros)
-        layer.kv_cache_torch_dtype = torch.int8
 
 
 def load_model(config: VllmConfig, loader: Loader | None = None) -> nn.Module:

@@ -1,11 +1,11 @@
-# Exported from notebooks/features/09_loading.md; last synced as 1a624362705f.
+# Exported from notebooks/features/09_loading.md; last synced as 01505a0c8172.
 """What vLLM calls a quantization method: it collects a layer's tensors, then multiplies."""
 
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,17 +19,14 @@ from vllm.model_executor.utils import set_weight_attrs
 from ascend_ref.parallel.shares import joined, output_parts
 from ascend_ref.quantization.schemes import Product
 from ascend_ref.quantization.shards import cut
-from ascend_ref.quantization.stored import Stored
+from ascend_ref.quantization.stored import Reader, Stored
 from ascend_ref.quantization.weights import Weight
-
-if TYPE_CHECKING:
-    from ascend_ref.quantization.base import Format
 
 FUSED = {"gate_up_proj": ["gate_proj", "up_proj"]}  # which not every model cares to mention
 
 
 class QuantizedMethod(LinearMethodBase):
-    def __init__(self, format: "Format") -> None:
+    def __init__(self, format: Reader) -> None:
         self.format = format
         self.shards: dict[object, dict[str, Tensor]] = defaultdict(dict)
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as f5ebdb800e91.
+# Exported from notebooks/features/07_checkpoints.md; last synced as 6c192c692f1a.
 """Checkpoints of msModelSlim, Huawei's own quantizer."""
 
 import json
@@ -73,10 +73,9 @@ class ModelSlim(Format):
 def read_static(stored: Stored) -> Weight:
     values, vector = stored.matrix(torch.int8), (stored.outputs,)
     step, zero = stored.scalar("input_scale"), stored.scalar("input_offset")
-    if (
-        both := stored.take("deq_scale", (torch.float32, torch.int64), vector)
-    ).dtype == torch.int64:
-        stored.tensors["deq_scale"] = both.to(torch.int32).view(torch.float32)
+    saved = stored.take("deq_scale", (torch.float32, torch.int64), vector)
+    if saved.dtype == torch.int64:
+        stored.tensors["deq_scale"] = saved.to(torch.int32).view(torch.float32)
     both = stored.grid("deq_scale")
     whole = stored.take("quant_bias", (torch.int32,), vector).double()
     bias = (whole + zero * values.sum(1).double()) * both[:, 0]

@@ -1,7 +1,8 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 13d029ac174d.
+# Exported from notebooks/features/07_checkpoints.md; last synced as a7ce223b1e05.
 """A layer's tensors as a checkpoint stores them, checked as they are taken."""
 
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -88,3 +89,13 @@ def unpack(words: Tensor, bits: int, dim: int) -> Tensor:
         for shift in range(0, 32, bits)
     ]
     return torch.stack(fields, dim + 1).flatten(dim, dim + 1)
+
+
+class Reader(Protocol):
+    """What a layer needs of its format."""
+
+    tensors: ClassVar[dict[str, int | None]]  # a layer's, each with the dimension of its outputs
+    packed_modules_mapping: dict[str, list[str]]  # the projections in each fused layer
+
+    def read(self, stored: Stored) -> Weight | None:
+        """None if the layer was left in float."""

@@ -24,7 +24,7 @@ nb_custom_formats = {".md": "tools.book.read_page"}
 add_module_names = False
 python_use_unqualified_type_names = True
 toc_object_entries = False
-maximum_signature_line_length = 88
+maximum_signature_line_length = 130  # it counts the full paths of types, which are not shown
 
 html_theme = "furo"
 html_title = project

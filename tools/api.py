@@ -34,8 +34,9 @@ def returns(function: ast.FunctionDef) -> str:
 
 def parameters(function: ast.FunctionDef) -> str:
     arguments = function.args
-    if arguments.args and arguments.args[0].arg in ("self", "cls"):
-        del arguments.args[0]
+    first = arguments.posonlyargs or arguments.args
+    if first and first[0].arg in ("self", "cls"):
+        del first[0]
     return f"({ast.unparse(arguments)})"
 
 
@@ -68,9 +69,13 @@ def quoted(annotation: ast.expr) -> str:
 
 
 def qualify(tree: ast.Module) -> None:
-    """Give the imported names in annotations their full paths, so that each finds its own entry."""
+    """Give our own names in annotations their full paths, so that each finds its own entry.
+
+    The tilde has Sphinx show only the last part, as the source does.
+    """
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
-    paths = {a.asname or a.name: f"{node.module}.{a.name}" for node in imports for a in node.names}
+    ours = (node for node in imports if (node.module or "").startswith("ascend_ref"))
+    paths = {a.asname or a.name: f"~{node.module}.{a.name}" for node in ours for a in node.names}
     for node in ast.walk(tree):
         if annotation := getattr(node, "annotation", None) or getattr(node, "returns", None):
             for name in (part for part in ast.walk(annotation) if isinstance(part, ast.Name)):

@@ -209,6 +209,7 @@ def test_the_reference_links_each_type_to_its_own_class(root):
     assert 'href="#ascend_ref.ours.Path"' in signatures["walk.walk"]
     assert 'href="#ascend_ref.ours.Path"' not in signatures["files.size"]
     assert "walk(path: Path, *, fast=True)" in re.sub("<.*?>", "", signatures["walk.walk"])
+    assert "size(path: Path)" in re.sub("<.*?>", "", signatures["files.size"])
     assert "how long it is" in page and "notebooks/part/01_half.html" in page
 
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 82e2bce65b02.
+# Exported from notebooks/engine/08_worker.md; last synced as 87a5ad1b2ab8.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
 from typing import cast
@@ -10,6 +10,7 @@ from vllm.config.lora import LoRAConfig
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import Attention
 from vllm.tasks import SupportedTask
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -47,6 +48,7 @@ class Worker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         config = self.vllm_config
         config.compilation_config.mode = CompilationMode.NONE  # we do the splitting ourselves
+        freeze_gc_heap()
         with set_current_vllm_config(config):
             model = load_model(config)
             drafter = self.drafter = load_drafter(config, self.hardware, model)

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 7d28bcd24c3b.
+# Exported from notebooks/devices/01_devices.md; last synced as 479bffbfe512.
 """The CPU, made to behave like a card."""
 
 import ctypes
@@ -53,7 +53,7 @@ class HostDevice(Device):
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     pins_memory = False
     profiler = torch.profiler
-    graph_tokens = 64
+    graph_tokens = 128
     row_cost = 0.2
 
     def __init__(self, label: str) -> None:

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/10_attention.md; last synced as 5c14f49f998f.
+# Exported from notebooks/operators/10_attention.md; last synced as 8a2c7418a9d8.
 """Attention that reads the paged cache where it lies, for a whole mixed batch in one launch."""
 
 import functools
@@ -12,7 +12,7 @@ from torch import Tensor
 from ascend_ref.host.compiler import Kernel
 from ascend_ref.host.instalments import PART, Job, clear, merge, part_attender
 from ascend_ref.host.launch import RECORDING, ceil_div, launch
-from ascend_ref.host.paging import Cache, stager
+from ascend_ref.host.paging import Cache, row_of, stager
 from ascend_ref.host.simd import (
     Pointer,
     PointerType,
@@ -86,11 +86,14 @@ def attention_kernel(size: int, rope: int, layout: Layout) -> Kernel:
         for index in range(tokens):
             row, own = ((token + index) * heads + head) * group, queries + index * group * width
             soon = row + 4 * heads * group
-            stage_query(Cache(query, size, None, None), row, group, soon, own)
-            stage_rope(Cache(query_rope, rope, None, None), row, group, soon, own + size)
+            stage_query(Cache(query, size, None, None), row, group, soon * size, own)
+            stage_rope(Cache(query_rope, rope, None, None), row, group, soon * rope, own + size)
             for member in range(group):
                 positions[index * group + member] = position + index
-        job = Job(queries, positions, rows, before, after, low, high, np.float32(scale))
+        sequel = row_of(low, *pages) * stride + size
+        if head + 1 == heads and request + 1 < requests:
+            sequel = row_of(0, shift(pages[0], table_stride), block_size, blocks) * stride - at
+        job = Job(queries, positions, rows, before, after, low, high, np.float32(scale), sequel)
 
         state, fresh = stack(state_room, "float32"), stack(state_room, "float32")
         clear(state, rows, slabs)

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/15_expert_kernels.md; last synced as 96b89a1ad114.
+# Exported from notebooks/operators/15_expert_kernels.md; last synced as 2d9e9296e5e5.
 """The grouped product: the dense product's own machine code, called once for each busy expert."""
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from ascend_ref.host.pages import WEIGHTS
 from ascend_ref.host.products import divide, product_kernel, reading, stage
 from ascend_ref.host.quantization import WEIGHT_ONLY
 from ascend_ref.host.simd import Pointer, address, inline, stack
-from ascend_ref.host.tiles import PANEL, W4A16, W8A8, Layout
+from ascend_ref.host.tiles import W4A16, W8A8, Layout
 
 
 def layout_of(weight: Tensor, int8_inputs: bool) -> Layout:
@@ -78,16 +78,15 @@ def multiply_groups(
     out: Pointer, group: int, sums: Pointer, scale: Pointer, offset: Pointer, row_scale: Pointer,
 ) -> None:  # fmt: skip
     expert, start, own = busy_expert(totals, count, rows, task // across)
-    panels, scales = (columns + PANEL - 1) // PANEL, expert * groups * columns
-    panels = (panels + 1) // 2 if own == 1 else panels  # a single row takes two at a time
+    scales = expert * groups * columns
     arguments = (
-        height, (panels + across - 1) // across, across, own, columns, steps,
-        address(x) + start * stride * 4, stride, at(weights, expert * size),
-        at(out, start * columns), 0, group, at(sums, start * groups), at(scale, scales),
-        at(offset, scales), 0, at(row_scale, start), 0, 0, 0,
+        height, across, own, columns, steps, address(x) + start * stride * 4, stride,
+        at(weights, expert * size), at(out, start * columns), columns, 0, 0, group,
+        at(sums, start * groups), at(scale, scales), at(offset, scales), 0, at(row_scale, start),
+        0, 0, 0,
     )  # fmt: skip
-    row = stack(20, "int64")
-    for position in range(20):
+    row = stack(21, "int64")
+    for position in range(21):
         row[position] = arguments[position]
     for block in range((own + height - 1) // height):
         call(product, row, block * across + task % across)
@@ -100,10 +99,10 @@ def grouped_product(
     (rows, length), (count, across), columns = x.shape, panels.shape[:2], out.shape[1]
     groups = 1 if scale is None else scale.numel() // (count * columns)
     staged, row_bytes, sums = stage(x, rows, layout, length // groups, offset is not None)
-    dense = *[0] * 6, staged, 0, panels, out, None, 0, sums, scale, offset, None, row_scale
+    dense = *[0] * 5, staged, 0, panels, out, 0, None, None, 0, sums, scale, offset, None, row_scale
     kinds = (a.dtype if isinstance(a, Tensor) else type(a) for a in (*dense, 0, None, None))
     product = product_kernel(layout, layout)[tuple(kinds)].address
-    size, height = panels.numel() // count, divide(rows, across, row_bytes, 1)[1]
+    size, height = panels.numel() // count, divide(rows, across, row_bytes, 1, 1)[1]
     across = min(ceil_div(across, 2), ceil_div(size * panels.itemsize, 1 << 16), 16)
     steps, group = ceil_div(length, layout.reach), ceil_div(length // groups, layout.reach)
     launch(

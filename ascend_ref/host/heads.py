@@ -1,4 +1,4 @@
-# Exported from notebooks/models/03_latent_attention.md; last synced as 97cf1a730368.
+# Exported from notebooks/models/03_latent_attention.md; last synced as 91b94156e48f.
 """A matrix product for each head, on attention's tiles."""
 
 import functools
@@ -37,7 +37,7 @@ def head_kernel(size: int) -> Kernel:
             store(sums + cell * PANEL, splat(0.0, PANEL))
         for k in range(0, depth, PANEL):
             first = head * depth + k
-            stage(Cache(weight, size, None, None), first, PANEL, first + 4, panels)
+            stage(Cache(weight, size, None, None), first, PANEL, (first + 4) * size, panels)
             for row in range(count):
                 store(inputs + row * PANEL, load(x + (row * token_stride + k), PANEL))
             for slab in range(slabs):

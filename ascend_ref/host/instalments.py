@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/10_attention.md; last synced as 9d484479442c.
+# Exported from notebooks/operators/10_attention.md; last synced as 2d1fd8c4f1f5.
 """Attention over one part of a history, a panel of keys at a time, and the merging of parts."""
 
 import functools
@@ -6,7 +6,7 @@ import math
 from collections import namedtuple
 from typing import Any
 
-from ascend_ref.host.paging import SQUARE, panel_reader, row_of
+from ascend_ref.host.paging import SQUARE, panel_reader, place_of
 from ascend_ref.host.simd import (
     STRIP,
     Function,
@@ -55,9 +55,9 @@ def tile(layout: Layout, rows: int, stride: int, fetched: int) -> Function:
         sums = stack(room, "float32")
         begin_all(sums, out, fades)
         for index in range(steps):
-            row, at = divmod(index * PANEL, fetched)
-            for line in range(0, PANEL, STRIP):
-                prefetch(soon + (row * pace + at + line))
+            for line in range(0, step, STRIP):
+                row, at = divmod(index * step + line, fetched)
+                prefetch(soon + (row * pace + at))
             add_all(sums, view(x, unit) + index, expand(panel + index * step, 0))
         finish_all(sums, out)
 
@@ -94,7 +94,7 @@ PART, LOWEST, TILE = 512, -1e30, ROWS * PANEL
 
 # Row r of a task stands at key `positions[r]`, and sees `before` keys back and `after` ahead.
 # Between them, the rows see the keys from `low` to `high`.
-Job = namedtuple("Job", "queries positions rows before after low high scale")
+Job = namedtuple("Job", "queries positions rows before after low high scale sequel")
 
 
 @routine
@@ -155,11 +155,10 @@ def part_attender(size: int, rope: int, layout: Layout) -> Function:
         clear(state, job.rows, slabs)
         start, stop = max(part * PART, job.low // PANEL * PANEL), min((part + 1) * PART, job.high)
         for edge in range(start, stop, PANEL):
-            read(pages, caches, edge, job.low, job.high, view(keys, "int32"), values)
-            later, shift = (edge + PANEL, 0) if edge + PANEL < job.high else (job.low, size)
+            read(pages, caches, edge, job.low, job.high, job.sequel, view(keys, "int32"), values)
             pace = caches[0].stride
-            soon = shift + pace * row_of(later, *pages)
 
+            soon = place_of(min(edge + PANEL, job.high), job.high, job.sequel, pace, pages)
             top = rows = 0
             while (top := top + rows) < job.rows:
                 rows, queries = height(job.rows - top), job.queries + top * width

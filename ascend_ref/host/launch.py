@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/06_launches.md; last synced as ce2fca23ccfb.
+# Exported from notebooks/operators/06_launches.md; last synced as fe82e5968b61.
 """Running kernels: a launch is a record of integers, and a team of threads works through a list."""
 
 import ctypes
@@ -178,7 +178,7 @@ def ceil_div(count: int, size: int) -> int:
 
 def share(rows: int, width: int) -> tuple[int, int, int]:
     """Tasks, rows in each, and rows: a task must outweigh the cost of handing it out."""
-    each = 4096 // (width + 1) + 1
+    each = max(4096 // (width + 1) + 1, rows // 64)
     return ceil_div(rows, each), each, rows
 
 

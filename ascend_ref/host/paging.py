@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/10_attention.md; last synced as cb756cd495b6.
+# Exported from notebooks/operators/10_attention.md; last synced as 589f1e05d329.
 """Where a task's keys and values lie, and their way from there into the tiles' panels."""
 
 from collections import namedtuple
@@ -42,6 +42,12 @@ def row_of(key: int, table: Pointer, block_size: int, blocks: int) -> int:
 
 
 @inline
+def place_of(key: int, high: int, sequel: int, stride: int, pages: Any) -> int:
+    """How many elements into the cache a key lies. Those past `high` are the next task's."""
+    return int(row_of(key, *pages) * stride if key < high else sequel + (key - high) * stride)
+
+
+@inline
 def restore(values: Vector, scale: Pointer, offset: Pointer, at: int) -> Vector:
     """A panel's width of one key or value as float32, from an int8 cache or any other."""
     result = floats(values)
@@ -59,7 +65,7 @@ def stager(layout: Layout, size: int, stride: int, gap: int) -> Function:
     @inline
     def stage(cache: Any, row: int, count: int, soon: int, out: Pointer) -> None:
         """Convert `count` rows, and ask memory for as many from the row `soon` on."""
-        source, ahead = cache.data + row * cache.stride, (soon - row) * cache.stride
+        source, ahead = cache.data + row * cache.stride, soon - row * cache.stride
         for _ in range(count):
             for at in range(0, size, STRIP):
                 prefetch(source + (ahead + at))
@@ -100,8 +106,9 @@ def panel_reader(size: int, rope: int, layout: Layout) -> Function:
 
     @routine
     def read(
-        pages: Any, caches: Any, edge: int, low: int, high: int, keys: Pointer, values: Pointer
-    ) -> None:
+        pages: Any, caches: Any, edge: int, low: int, high: int, sequel: int, keys: Pointer,
+        values: Pointer,
+    ) -> None:  # fmt: skip
         """Stage the panel that starts at key `edge`, reading only keys from `low` to `high`."""
         rows = stack(room, kind)
         for lane in range(0, PANEL, LANES):
@@ -112,9 +119,15 @@ def panel_reader(size: int, rope: int, layout: Layout) -> Function:
                     store(view(rows, "int32") + at, splat(0, LANES))
             if count > 0:
                 row = row_of(first, *pages)
-                soon = row_of(min(first + 16, high - 1), *pages)
+                soon = place_of(first + 32, high, sequel, caches[0].stride, pages)
                 stage_key(caches[0], row, count, soon, rows + skip * width)
-                stage_rope(caches[1], row, count, soon, rows + (skip * width + size))
+                stage_rope(
+                    caches[1],
+                    row,
+                    count,
+                    (row + 32) * caches[1].stride,
+                    rows + (skip * width + size),
+                )
                 stage_value(caches[2], row, count, soon, values + (lane + skip) * PANEL)
             for at in range(0, words, LANES):
                 transpose(view(rows, "int32") + at, words, keys + (at * PANEL + lane))

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/09_products.md; last synced as 20d62855689e.
+# Exported from notebooks/operators/09_products.md; last synced as 8171ee4c9e64.
 """Matrix products: stage the rows, walk the panels tile by tile, scale and store the sums."""
 
 import functools
@@ -38,18 +38,20 @@ from ascend_ref.host.tiles import (
     Layout,
     multiplier,
     nibble_shift,
+    tile_rows,
 )
 from ascend_ref.host.vectors import floats, fma, splat, total
 
-TILE = ROWS * PANEL
+TALLEST = 24 * ROWS  # the most rows of a task
+BLOCK = TALLEST * PANEL
 RESTORED = 1 << 18  # the most float32 weights that a task holds
-AHEAD = 1536  # bytes between the weights being read and those being fetched
+AHEAD = 4096  # bytes that memory should be asked for before they are needed
 
 
 @Kernel
 def stage_rows(
-    task: int, each: int, rows: int, length: int, x: Pointer, out: Pointer, stride: int,
-    group: int, totals: Pointer, factors: Pointer,
+    task: int, each: int, rows: int, length: int, x: Pointer, gap: int, out: Pointer,
+    stride: int, group: int, totals: Pointer, factors: Pointer,
 ) -> None:  # fmt: skip
     """Convert x once, padded with zeros, and add up each group of it for the offsets' sake."""
     groups = (length + group - 1) // group
@@ -57,7 +59,7 @@ def stage_rows(
         for index in range(groups):
             sums = splat(0.0, STRIP)
             for k in range(index * group, min((index + 1) * group, length), STRIP):
-                values = load(x + (row * length + k), STRIP, length - k)
+                values = load(x + (row * gap + k), STRIP, length - k)
                 sums = sums + floats(values)
                 if factors is not None:
                     values = values * load(factors, STRIP)
@@ -137,23 +139,31 @@ def product_kernel(layout: Layout, inner: Layout) -> Kernel:
     multiply, restore, kind = multiplier(inner), restorer(layout), inner.sums
     size, parts, excess, lines = PANEL * inner.depth, inner.parts, inner.excess, inner.lines
     step_bytes, growth = size * layout.stored.itemsize, layout.parts // inner.parts
-    room = 1 if inner is layout else RESTORED
+    pitch, room = step_bytes // growth, 1 if inner is layout else RESTORED
 
     def run(
-        task: int, height: int, width: int, across: int, rows: int, columns: int, steps: int,
-        x: Pointer, stride: int, weights: Pointer, out: Pointer, bias: Pointer, group: int,
-        totals: Pointer, scale: Pointer, offset: Pointer, whole_bias: Pointer, row_scale: Pointer,
-        early_group: int, early_scale: Pointer, early_offset: Pointer,
+        task: int, height: int, across: int, rows: int, columns: int, steps: int, x: Pointer,
+        stride: int, weights: Pointer, out: Pointer, out_stride: int, addend: Pointer,
+        bias: Pointer, group: int, totals: Pointer, scale: Pointer, offset: Pointer,
+        whole_bias: Pointer, row_scale: Pointer, early_group: int, early_scale: Pointer,
+        early_offset: Pointer,
     ) -> None:  # fmt: skip
-        sums, results, x = stack(TILE, kind), stack(TILE, "float32"), view(x, "int32")
-        top, left = task // across * height, task % across * width
-        count, groups = min(height, rows - top), (steps * growth + group - 1) // group
-        passes, panels = (count + ROWS - 1) // ROWS, (columns + PANEL - 1) // PANEL
+        sums, results, x = stack(BLOCK, kind), stack(BLOCK, "float32"), view(x, "int32")
+        (block, share), length = divmod(task, across), steps * growth
+        top, groups = block * height, (length + group - 1) // group
+        count, panels = min(height, rows - top), (columns + PANEL - 1) // PANEL
         twin = rows == 1  # one row takes a panel from each half of the weight at once
-        half = (panels + 1) // 2 if twin else panels
-        pace = (step_bytes - 1) // (passes * growth * lines) + 1
 
-        for panel in range(left, min(left + width, half)):
+        half, passes = (panels + 1) // 2 if twin else panels, (count + ROWS - 1) // ROWS
+        first, last = half * passes * share // across, half * passes * (share + 1) // across
+        chunks = 1
+        if passes > 1 and early_scale is None:
+            chunks += steps * step_bytes // (AHEAD * max(passes, 3) + 1)
+        chunk = (length + chunks - 1) // chunks
+        lead = AHEAD // 2 + (chunk * pitch if passes > 1 else 0 if twin else AHEAD // 2)
+        for panel in range(first // passes, (last + passes - 1) // passes):
+            begin, end = max(first - panel * passes, 0), min(last - panel * passes, passes)
+            pace = (pitch - 1) // (max(end - begin, 1) * lines) + 1
             packed = weights + panel * steps * size
             gap = half * steps * size if twin and panel + half < panels else 0
             restored = stack(room, "float32")
@@ -163,46 +173,56 @@ def product_kernel(layout: Layout, inner: Layout) -> Kernel:
                     packed, steps, early_group, early_scale, early_offset, columns, rest, restored
                 )
             start = either(early_scale, restored, packed)
-            for turn in range(passes):
-                row, stop = top + count * turn // passes, top + count * (turn + 1) // passes
-                ahead = steps * step_bytes * (passes + turn) // passes if passes > 1 else AHEAD
-                for index in range(groups):
-                    step = index * group
-                    multiply(
-                        0 if twin else stop - row, x + (row * stride + step * parts), stride, 1,
-                        start + step * size, gap, min(group, steps * growth - step), sums, False,
-                        view(packed, "int8") + (ahead + step * lines * pace), pace,
-                    )  # fmt: skip
-                    for cell in range(2 if twin else stop - row):
-                        m = row if twin else row + cell
-                        n = (panel + cell * half if twin else panel) * PANEL
-                        if twin or row + cell == top:
-                            fetch_scales(scale, index * columns + n, columns)
-                            fetch_scales(offset, index * columns + n, columns)
-                        y = rescale(
-                            load(sums + cell * PANEL, PANEL), excess, totals, m * groups + index,
-                            whole_bias, scale, offset, index * columns + n, columns - n,
+            for edge in range(0, length, chunk):
+                brink = min(edge + chunk, length)
+                ahead = view(packed, "int8") + (lead + edge * pitch)
+                for turn in range(begin, end):
+                    row, tall = tile_rows(turn, count)
+                    kept = row * PANEL if chunks > 1 else 0
+                    for index in range(edge // group, (brink + group - 1) // group):
+                        step, stop = max(index * group, edge), min((index + 1) * group, length)
+                        span = min(stop, brink) - step
+                        multiply(
+                            0 if twin else tall, x + ((top + row) * stride + step * parts), stride,
+                            start + step * size, gap, span, sums + kept, step > index * group,
+                            ahead, pace,
                         )  # fmt: skip
-                        if index:
-                            y = y + load(results + cell * PANEL, PANEL)
-                        if index + 1 < groups:
-                            store(results + cell * PANEL, y)
-                        else:
+                        ahead = ahead + span * lines * pace
+                        for cell in range(0 if stop > brink else 2 if twin else tall):
+                            m, at = top + row + (0 if twin else cell), kept + cell * PANEL
+                            n = (panel + cell * half if twin else panel) * PANEL
+                            if twin or m == top:
+                                fetch_scales(scale, index * columns + n, columns)
+                                fetch_scales(offset, index * columns + n, columns)
+                            y = rescale(
+                                load(sums + at, PANEL), excess, totals, m * groups + index,
+                                whole_bias, scale, offset, index * columns + n, columns - n,
+                            )  # fmt: skip
+                            if index:
+                                y = y + load(results + at, PANEL)
+                            if index + 1 < groups:
+                                store(results + at, y)
+                                continue
                             y = finish(y, row_scale, m, bias, n, columns - n)
-                            store(out + (m * columns + n), y, columns - n)
+                            if addend is not None:
+                                y = y + load(addend + (m * out_stride + n), PANEL, columns - n)
+                            store(out + (m * out_stride + n), y, columns - n)
 
     return Kernel(run, (layout.name, inner.name))
 
 
 @functools.lru_cache(1024)
-def divide(rows: int, panels: int, row_bytes: int, panel_bytes: int) -> tuple[int, int, int, int]:
-    """Tasks, the rows and panels of each, and the tasks across the weight."""
-    tallest = ROWS * max(6, min(24, 200_000 // (ROWS * row_bytes)))  # rows that stay in L2
+def divide(
+    rows: int, panels: int, row_bytes: int, panel_bytes: int, threads: int
+) -> tuple[int, int, int]:
+    """Tasks, the rows of each, and the tasks across the weight."""
+    tallest = min(TALLEST, ROWS * max(6, 200_000 // (ROWS * row_bytes)))  # rows that stay in L2
     height = ROWS * ceil_div(ceil_div(rows, ceil_div(rows, tallest)), ROWS)
-    panels = ceil_div(panels, 2) if rows == 1 else panels
-    width = max(ceil_div(16384, panel_bytes), panels // 128)
-    across = ceil_div(panels, width)
-    return ceil_div(rows, height) * across, height, width, across
+    blocks, panels = ceil_div(rows, height), ceil_div(panels, 2) if rows == 1 else panels
+    across = ceil_div(panels, max(ceil_div(16384, panel_bytes), panels // 128))
+    if blocks == 1 and rows > ROWS and across % threads:
+        across = min(threads * max(1, across // (4 * threads)), panels * height // ROWS)
+    return blocks * across, height, across
 
 
 def reading(layout: Layout, x: Tensor) -> Layout:
@@ -216,15 +236,16 @@ def stage(
 ) -> tuple[Tensor, int, Tensor | None]:
     """The rows as the tile reads them, the bytes from each to the next, and each group's sum."""
     length, itemsize, totals = x.shape[-1], layout.staged.itemsize, None
+    gap = x.stride(0) if x.ndim == 2 else length
     if offsets or layout.excess:
         totals = x.new_empty((rows, ceil_div(length, group)), dtype=torch.float32)
     elif x.dtype == layout.staged and not length % layout.reach:  # noqa: SIM102
-        if rows == 1 or length * itemsize % 4096:
-            return x, length * itemsize, None
+        if rows == 1 or (gap * itemsize % 4096 and not gap * itemsize % 4):
+            return x, gap * itemsize, None
     row_bytes = ceil_div(ceil_div(length, STRIP) * STRIP * itemsize, 128) * 128 + 64
     staged = x.new_empty((rows, row_bytes // itemsize), dtype=layout.staged)
     staging = staged, staged.shape[1], group, totals, FACTORS if layout is W4A16 else None
-    launch(stage_rows, *share(rows, length), length, x, *staging)
+    launch(stage_rows, *share(rows, length), length, x, gap, *staging)
     return staged, row_bytes, totals
 
 
@@ -240,14 +261,16 @@ def product(
     offset: Tensor | None = None,
     whole_bias: Tensor | None = None,
     row_scale: Tensor | None = None,
+    addend: Tensor | None = None,
 ) -> Tensor:
     """`(x @ (weight + offset) + whole_bias) * scale * row_scale + bias`, all of them contiguous.
 
-    Scale and offset are `[groups, N]`, with a row for each `group` values of K.
+    Scale and offset are `[groups, N]`, with a row for each `group` values of K. An `addend` is a
+    matrix that the result is added to in place. It, and a matrix x, may have gaps between rows.
     """
     (columns, length), panels = extent(weight), panels_of(weight, layout)
     rows, count = x.numel() // length, panels.shape[0]
-    out = x.new_empty((*x.shape[:-1], columns), dtype=dtype)
+    out = x.new_empty((*x.shape[:-1], columns), dtype=dtype) if addend is None else addend
     if not rows:
         return out
 
@@ -258,10 +281,11 @@ def product(
         early = ceil_div(group, layout.reach), scale, offset
         inner, group, scale, offset = FLOAT32, steps * layout.reach, None, None
     staged, row_bytes, totals = stage(x, rows, inner, group, offset is not None)
-    tasks = divide(rows, count, row_bytes, panels.nbytes // count)
-    operands = rows, columns, steps, staged, row_bytes // 4, panels, out, bias
+    tasks = divide(rows, count, row_bytes, panels.nbytes // count, torch.get_num_threads())
+    operands = rows, columns, steps, staged, row_bytes // 4, panels
+    output = out, columns if addend is None else out.stride(0), addend, bias
     scaling = ceil_div(group, inner.reach), totals, scale, offset, whole_bias, row_scale
-    launch(product_kernel(layout, inner), *tasks, *operands, *scaling, *early)
+    launch(product_kernel(layout, inner), *tasks, *operands, *output, *scaling, *early)
     return out
 
 
@@ -303,3 +327,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         plain = weight.unpack() if isinstance(weight, PackedWeight) else weight
         return torch.nn.functional.linear(x, plain, bias)  # oneDNN drives Intel's AMX
     return product(x, weight, layout, x.dtype, bias)
+
+
+def add_linear(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return product(x, weight, LAYOUTS[x.dtype], x.dtype, None, addend=y)

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/07_rows.md; last synced as 566789616431.
+# Exported from notebooks/operators/07_rows.md; last synced as 24bf7909d796.
 """Operators that treat each token's row by itself: norms, SwiGLU, rotation, the cache write."""
 
 import math
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ascend_ref.host.compiler import Kernel
+from ascend_ref.host.cpu import CPU
 from ascend_ref.host.launch import launch, rows_of, share
-from ascend_ref.host.simd import STRIP, Pointer, inline, load, move, store
+from ascend_ref.host.simd import STRIP, Pointer, inline, load, move, prefetch, store
 from ascend_ref.host.vectors import exp, fma, interleave, splat, swap_pairs, total
 
 
@@ -50,12 +51,15 @@ def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[T
     return npu_add_rms_norm(input, None, gamma, epsilon)[:2]
 
 
+WIDE = 4 * CPU.lanes
+
+
 @Kernel
 def swiglu_rows(task: int, each: int, rows: int, width: int, x: Pointer, out: Pointer) -> None:
     for row in rows_of(task, each, rows):
-        for i in range(0, width, STRIP):
-            gate = load(x + (2 * row * width + i), STRIP, width - i)
-            up = load(x + ((2 * row + 1) * width + i), STRIP, width - i)
+        for i in range(0, width, WIDE):
+            gate = load(x + (2 * row * width + i), WIDE, width - i)
+            up = load(x + ((2 * row + 1) * width + i), WIDE, width - i)
             store(out + (row * width + i), gate / (1.0 + exp(0.0 - gate)) * up, width - i)
 
 
@@ -69,30 +73,36 @@ def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
 
 @inline
 def rotate(x: Pointer, out: Pointer, angles: Pointer, half: int, interleaved: int) -> None:
-    for i in range(0, half, 8):
-        cos, sin = load(angles + i, 8), load(angles + (half + i), 8)
+    for i in range(0, half, 16):
+        left = half - i
+        cos, sin = load(angles + i, 16, left), load(angles + (half + i), 16, left)
         if interleaved:
-            pairs = load(x + 2 * i, 16)
+            pairs = load(x + 2 * i, 32, 2 * left)
             turned = swap_pairs(pairs) * interleave(0.0 - sin, sin)
-            store(out + 2 * i, fma(pairs, interleave(cos, cos), turned))
+            store(out + 2 * i, fma(pairs, interleave(cos, cos), turned), 2 * left)
         else:
-            a, b = load(x + i, 8), load(x + (half + i), 8)
-            store(out + i, a * cos - b * sin)
-            store(out + (half + i), b * cos + a * sin)
+            a, b = load(x + i, 16, left), load(x + (half + i), 16, left)
+            store(out + i, a * cos - b * sin, left)
+            store(out + (half + i), b * cos + a * sin, left)
 
 
 @Kernel
 def rope_rows(
-    task: int, each: int, rows: int, width: int, x: Pointer, stride: int, out: Pointer,
+    task: int, each: int, rows: int, query: Pointer, query_stride: int, query_out: Pointer,
+    query_width: int, key: Pointer, key_stride: int, key_out: Pointer, key_width: int,
     positions: Pointer, cache: Pointer, limit: int, rotary: int, head: int, interleaved: int,
 ) -> None:  # fmt: skip
+    both = (query, query_stride, query_out, query_width), (key, key_stride, key_out, key_width)
     for row in rows_of(task, each, rows):
         angles = cache + min(max(positions[row], 0), limit - 1) * rotary
-        for start in range(0, width, head):
-            source, target = x + (row * stride + start), out + (row * width + start)
-            rotate(source, target, angles, rotary // 2, interleaved)
-            if rotary < head:
-                move(target + rotary, source + rotary, head - rotary)
+        for x, stride, out, width in both:
+            for start in range(0, width, head):
+                source, target = x + (row * stride + start), out + (row * width + start)
+                for at in range(0, head, STRIP):
+                    prefetch(source + (2 * stride + at))
+                rotate(source, target, angles, rotary // 2, interleaved)
+                if rotary < head:
+                    move(target + rotary, source + rotary, head - rotary)
 
 
 def with_rows(x: Tensor) -> Tensor:
@@ -113,12 +123,11 @@ def npu_mrope(
     angles = positions.contiguous(), cos_sin_cache.contiguous(), *cos_sin_cache.shape
     heads = head_size, rotary_mode == "interleave"
 
-    def rotated(x: Tensor) -> Tensor:
-        (rows, width), out = x.shape, x.new_empty(x.shape)
-        launch(rope_rows, *share(rows, width), width, x, x.stride(0), out, *angles, *heads)
-        return out
-
-    return rotated(with_rows(query)), rotated(with_rows(key))
+    query, key = with_rows(query), with_rows(key)
+    outs, (rows, width) = (query.new_empty(query.shape), key.new_empty(key.shape)), query.shape
+    sides = query, query.stride(0), outs[0], width, key, key.stride(0), outs[1], key.shape[1]
+    launch(rope_rows, *share(rows, width), *sides, *angles, *heads)
+    return outs
 
 
 @Kernel

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/08_packing.md; last synced as fa74add694f9.
+# Exported from notebooks/operators/08_packing.md; last synced as 05a6662237e4.
 """The inner loop of every matrix product: a few rows times one panel, summed in registers."""
 
 import functools
@@ -157,10 +157,8 @@ def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
     copy, fill = unrolled(rows * panels, copy_cell), unrolled(rows * panels, fill_cell)
 
     @inline
-    def add_part(
-        part: int, sums: Pointer, x: Pointer, row_stride: int, x_stride: int, weights: Pointer
-    ) -> None:
-        add_rows(sums, x + part * x_stride, row_stride, expand(weights, part))
+    def add_part(part: int, sums: Pointer, x: Pointer, stride: int, weights: Pointer) -> None:
+        add_rows(sums, x + part, stride, expand(weights, part))
         if crowded:
             forget()
 
@@ -168,8 +166,8 @@ def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
 
     @inline
     def run(
-        x: Pointer, row_stride: int, x_stride: int, weights: Pointer, gap: int, steps: int,
-        out: Pointer, resume: bool, ahead: Pointer, pace: int,
+        x: Pointer, stride: int, weights: Pointer, gap: int, steps: int, out: Pointer,
+        resume: bool, ahead: Pointer, pace: int,
     ) -> None:  # fmt: skip
         sums, x = stack(room, kind), view(x, unit)
         copy(sums, out) if resume else fill(sums, zero)
@@ -177,13 +175,20 @@ def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
             for line in range(lines):
                 for panel in range(panels):
                     prefetch(ahead + (panel * gap * width + line * pace))
-            add_step(sums, x, row_stride, x_stride, weights)
+            add_step(sums, x, stride, weights)
             if panels > 1:
-                add_step(sums + rows * PANEL, x, row_stride, x_stride, weights + gap)
-            x, weights, ahead = x + parts * x_stride, weights + size, ahead + lines * pace
+                add_step(sums + rows * PANEL, x, stride, weights + gap)
+            x, weights, ahead = x + parts, weights + size, ahead + lines * pace
         copy(out, sums)
 
     return run
+
+
+@inline
+def tile_rows(turn: int, rows: int) -> tuple[int, int]:
+    """The first row of a tile, and its height, when the rows are dealt out evenly."""
+    each, extra = divmod(rows, (rows + ROWS - 1) // ROWS)
+    return turn * each + min(turn, extra), each + (turn < extra)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora.md; last synced as bfc64a562be5.
+# Exported from notebooks/features/02_lora.md; last synced as 61c84adbb9f8.
 """Adapters stacked side by side on the device, so that one product serves them all."""
 
 from collections.abc import Sequence
@@ -47,10 +47,10 @@ class Bank:
     def update(self, site: Site, x: Tensor, y: Tensor) -> None:
         """Add to each row of `y` the update of the adapter that `mask` picks for it."""
         low = (ops.embedding if site.is_table else ops.linear)(x, self.down[site])
-        shape = (*low.shape[:-1], self.width)
-        mask, start = self.mask[: low.shape[:-1].numel()].view(shape), 0
-        for part, up in zip(low.chunk(len(site.parts), dim=-1), self.up[site], strict=True):
-            y[..., start : (start := start + len(up))].add_(ops.linear(part * mask, up))
+        low, y, start = low.view(-1, len(site.parts), self.width), y.view(-1, y.shape[-1]), 0
+        low.mul_(self.mask[: len(low), None])
+        for part, up in zip(low.unbind(1), self.up[site], strict=True):
+            ops.add_linear(y[:, start : (start := start + len(up))], part, up)
 
     def fill(self, wanted: Sequence[Adapter]) -> None:
         """Hold `wanted`, and as many of the present adapters as still fit."""

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as 1b8409ec1037.
+# Exported from notebooks/operators/01_contracts.md; last synced as cc30f7c87106.
 """Every operator the backend calls, under torch_npu's name and signature, on any device."""
 
 from ascend_ref.ops.attention import (
@@ -18,6 +18,7 @@ from ascend_ref.ops.heads import npu_transpose_batchmatmul
 from ascend_ref.ops.layers import (
     ND,
     NZ,
+    add_linear,
     embedding,
     linear,
     npu_add_rms_norm,
@@ -40,9 +41,9 @@ from ascend_ref.ops.quantization import (
 from ascend_ref.ops.sampling import argmax, draw, npu_top_k_top_p
 
 __all__ = [
-    "ND", "NZ", "OPERATORS", "ContractError", "Operator", "argmax", "card_rules", "columns",
-    "count_calls", "draw", "embedding", "linear", "normalize", "npu_add_rms_norm",
-    "npu_convert_weight_to_int4pack", "npu_dynamic_quant", "npu_format_cast",
+    "ND", "NZ", "OPERATORS", "ContractError", "Operator", "add_linear", "argmax",
+    "card_rules", "columns", "count_calls", "draw", "embedding", "linear", "normalize",
+    "npu_add_rms_norm", "npu_convert_weight_to_int4pack", "npu_dynamic_quant", "npu_format_cast",
     "npu_fused_infer_attention_score", "npu_fused_infer_attention_score_out", "npu_grouped_matmul",
     "npu_moe_gating_top_k", "npu_moe_init_routing_v2", "npu_moe_token_unpermute", "npu_mrope",
     "npu_quant_matmul", "npu_quantize", "npu_rms_norm", "npu_scatter_pa_kv_cache", "npu_swiglu",

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/02_formulas.md; last synced as 34405131f3c7.
+# Exported from notebooks/operators/02_formulas.md; last synced as 211204c64107.
 """What each operator computes, in plain torch: slow, and the oracle for hosts and cards alike."""
 
 from collections.abc import Sequence
@@ -59,6 +59,10 @@ def npu_format_cast(input: Tensor, acl_format: int, **_: Any) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
+
+
+def add_linear(y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return y.add_(linear(x, weight))
 
 
 def embedding(ids: Tensor, table: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/01_contracts.md; last synced as d18b553c0cb4.
+# Exported from notebooks/operators/01_contracts.md; last synced as 37cbfaecc2ce.
 """Contracts of the operators that a transformer layer calls around attention."""
 
 from collections.abc import Sequence
@@ -107,6 +107,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
     if bias is not None:
         require(bias.shape == weight.shape[:1], "the bias is [N]")
         require(bias.dtype == x.dtype, "the bias has the dtype of x")
+
+
+@operator(formulas.add_linear, products.add_linear, card=formulas.add_linear)
+def add_linear(y: Tensor, x: Tensor, weight: Tensor) -> None:
+    """Adds `x @ weight.T` to y and returns it. Both x and y may be some columns of a matrix."""
+    linear.contract(x, weight)
+    require(x.ndim == 2 and y.shape == (len(x), len(weight)), "x is [M, K] and y [M, N]")
+    require(y.dtype == x.dtype, "y has the dtype of x")
+    require(x.stride(1) == y.stride(1) == 1, "each row of x and y is contiguous")
+    require(len(y) < 2 or y.stride(0) >= y.shape[1], "the rows of y do not overlap")
 
 
 @operator(formulas.embedding, packing.embedding, card=formulas.embedding)

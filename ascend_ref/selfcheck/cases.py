@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/07_selfcheck.md; last synced as cfa1722d9d6f.
+# Exported from notebooks/devices/07_selfcheck.md; last synced as 0051f107bf4d.
 """The calls that selfcheck makes: first those that Huawei's pages leave in doubt, then the rest."""
 
 from collections.abc import Sequence
@@ -113,6 +113,13 @@ def linear(side: Side, layout: int) -> Any:
     weight, bias = side(ops.npu_format_cast, side.normal(WIDE, HIDDEN), layout), side.normal(WIDE)
     one, many = side.normal(1, HIDDEN), side.normal(70, HIDDEN)
     return side(ops.linear, one, weight), side(ops.linear, many, weight, bias)
+
+
+def add_linear(side: Side) -> Any:
+    """As for one part of a fused layer's adapter, which must leave the other columns alone."""
+    y, low = side.normal(33, HIDDEN + WIDE), side.normal(33, 2, 16)
+    side(ops.add_linear, y[:, HIDDEN:], low[:, 1], side.normal(WIDE, 16, scale=0.25))
+    return y
 
 
 def embedding(side: Side) -> Any:
@@ -254,6 +261,7 @@ ORDINARY: dict[str, Program] = {
     "rope: interleaved, partial": partial(rope, mode="interleave", size=128, rotary_size=64),
     "linear": partial(linear, layout=ops.ND),
     "linear: NZ weight": partial(linear, layout=ops.NZ),
+    "linear: added to a slice": add_linear,
     "embedding": embedding,
     "argmax": lambda side: side(ops.argmax, logits(side)),
     "top-k and top-p": top_k_top_p,

@@ -164,7 +164,9 @@ def test_launches_and_uploads_do_not_grow(monkeypatch):
         sends.clear()
         with ops.count_calls() as calls:
             generate(llm, [random_prompt(9)] * len(adapters), greedy(5), lora_request=adapters)
-        products.append(calls["linear"] - 5)  # the head runs outside the graph
+        products.append(
+            calls["linear"] + calls["add_linear"] - 5
+        )  # the head runs outside the graph
         assert len(sends) == 5
     # One eager pass over the prompt: 4 fused layers with 7 parts, twice over.
     assert products == [2 * 4, 2 * (4 + 4 + 7), 2 * (4 + 4 + 7)]

@@ -32,7 +32,7 @@ def test_norms_and_swiglu(dtype):
 @every_dtype
 @pytest.mark.parametrize("mode", ["half", "interleave"])
 def test_rope(dtype, mode):
-    for head, rotary in ((64, 64), (128, 32), (96, 64)):
+    for head, rotary in ((64, 64), (128, 32), (96, 64), *[(64, 48)] * (dtype == torch.float32)):
         query, key, _ = normal((37, 5 * head), dtype).split([3 * head, head, head], 1)
         cache, positions = normal((50, rotary), dtype), torch.randint(50, (37,))
         positions[0] = 49
@@ -60,11 +60,26 @@ def test_linear(dtype):
     agrees(ops.linear, normal((2, 3, 2 * length), dtype)[..., ::2], form)
 
 
+@every_dtype
+def test_add_linear_changes_only_its_columns(dtype):
+    for rows in (1, 2, 7, 32, 151):
+        columns, length = random.choice((1, 48, 65, 200)), random.choice((1, 7, 16, 64))
+        y, low = normal((rows, 5 + columns + 3), dtype), normal((rows, 3, length), dtype)
+        weight, expected = normal((columns, length), dtype, length**-0.5), y.double()
+        expected[:, 5:-3] += low[:, 2].double() @ weight.double().T
+        ops.add_linear(y[:, 5:-3], low[:, 2], ops.npu_format_cast(weight, ops.NZ))
+        rounding = max(torch.finfo(dtype).eps, 1e-5)
+        torch.testing.assert_close(y.double(), expected, rtol=rounding, atol=2e-5)
+
+
 def test_a_row_of_a_product_does_not_depend_on_the_batch():
-    x = normal((200, 333), torch.float32)
-    weight = ops.npu_format_cast(normal((150, 333), torch.float32), ops.NZ)
-    whole = ops.linear(x, weight)
-    assert all(torch.equal(ops.linear(x[:n], weight), whole[:n]) for n in range(1, 15))
+    """Long enough for several chunks, which each size of batch and team cuts differently."""
+    x = normal((200, 2333), torch.float32)
+    weight = ops.npu_format_cast(normal((150, 2333), torch.float32, 0.02), ops.NZ)
+    whole = agrees(ops.linear, x, weight)
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        assert all(torch.equal(ops.linear(x[:n], weight), whole[:n]) for n in (*range(1, 15), 33))
 
 
 @every_dtype
@@ -167,7 +182,7 @@ def test_w8a8_is_exact_at_the_extremes():
 @pytest.mark.parametrize("width", [8, 4])
 def test_weight_only(width, dtype):
     for rows in (*range(1, 9), 32, 151):
-        columns, length = random.choice((8, 48, 72, 200)), random.choice((129, 200, 576))
+        columns, length = random.choice((8, 48, 72, 200)), random.choice((129, 200, 576, 1700))
         weight, group = (
             integers(length, columns, limit=2 ** (width - 1)),
             random.choice((0, 32, 128)),

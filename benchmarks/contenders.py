@@ -115,6 +115,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "360m": {"model": LARGER_MODEL},
     "embeddings": {"model": EMBEDDER, "max_model_len": 256},
     **{name: {"model": folder} for name, folder in FOLDERS.items()},
+    "eagle": speculating("eagle", model=FOLDERS["eagle"], num_speculative_tokens=3),
+    "small-cache": {"kv_cache_memory_bytes": 1 << 28},
 }
 CHANGES = {
     "served": served,

@@ -41,7 +41,8 @@ class Process:
     def __init__(self, contender: Contender, log: Path) -> None:
         if contender.home in (peers.VLLM_CPU, peers.LLAMA_CPP):
             peers.install(contender.home)
-        models.provide(contender.options["model"])
+        for options in (contender.options, contender.options.get("speculative_config", {})):
+            models.provide(options.get("model", ""))
         models.adapter_folders(contender.options)
         log.parent.mkdir(parents=True, exist_ok=True)
         self.log, self.began, self.scratch = log, time.monotonic(), tempfile.TemporaryDirectory()

@@ -29,18 +29,27 @@ RANDOM = {  # transformers' model type, and its settings
     "images": ("qwen2_5_vl", shape(896, 4864, 12, 14, 2)),
 }
 TOWER = {"depth": 8, "hidden_size": 1280, "num_heads": 16, "intermediate_size": 3420}
-FOLDERS = {name: str(CACHE / "models" / name) for name in RANDOM}
+DERIVED = ("static", "c8", "w4a8", "eagle")
+FOLDERS = {name: str(CACHE / "models" / name) for name in (*RANDOM, *DERIVED)}
 
 
 def provide(model: str) -> None:
     """Write this model, if it is one of ours and has not been written."""
     if model not in FOLDERS.values() or Path(model).exists():
         return
+    print(f"Writing {model}", flush=True)
+    from benchmarks import derived
+
+    name, partial = Path(model).name, Path(f"{model}.partial")
+    (derived.write if name in DERIVED else write_random)(name, partial)
+    partial.rename(model)
+
+
+def write_random(name: str, folder: Path) -> None:
     import torch
     import transformers
 
-    print(f"Writing {model}", flush=True)
-    family, settings = RANDOM[Path(model).name]
+    family, settings = RANDOM[name]
     if family.endswith("_vl"):
         from tools.pictures import tiny_vision_model
 
@@ -57,9 +66,8 @@ def provide(model: str) -> None:
             family, vocab_size=len(words), tie_word_embeddings=family != "deepseek_v2", **settings
         )
     transformers.set_seed(0)
-    kind.from_config(config, dtype=torch.bfloat16).save_pretrained(f"{model}.partial")
-    words.save_pretrained(f"{model}.partial")
-    Path(f"{model}.partial").rename(model)
+    kind.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words.save_pretrained(folder)
 
 
 def adapter_folders(options: dict[str, Any]) -> list[Path]:

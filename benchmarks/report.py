@@ -111,6 +111,7 @@ TABLES = {
     "profile": partial(trial_table, PROFILE),
     "serve": partial(trial_table, SERVE),
     "start": partial(trial_table, START),
+    "memory": partial(trial_table, {"Peak memory, MB": START["Peak memory, MB"]}),
 }
 
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/01_devices.md; last synced as 479bffbfe512.
+# Exported from notebooks/devices/01_devices.md; last synced as fa3564b12d6d.
 """The CPU, made to behave like a card."""
 
 import ctypes
@@ -15,6 +15,7 @@ import torch
 
 from ascend_ref import ops
 from ascend_ref.device.base import Device, Graph, Storages
+from ascend_ref.host.cpu import CPU
 from ascend_ref.host.graph import HostGraph, Pool
 from ascend_ref.host.packing import PackedWeight
 from ascend_ref.host.pages import huge_pages
@@ -54,7 +55,7 @@ class HostDevice(Device):
     pins_memory = False
     profiler = torch.profiler
     graph_tokens = 128
-    row_cost = 0.2
+    row_cost = 1.6 / CPU.lanes / (2 if CPU.bf16_dot else 1)  # 0.2 with AVX2
 
     def __init__(self, label: str) -> None:
         self.label, self.pool = label, Pool()

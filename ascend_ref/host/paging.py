@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/10_attention.md; last synced as 589f1e05d329.
+# Exported from notebooks/operators/10_attention.md; last synced as 8e9ad7cee01f.
 """Where a task's keys and values lie, and their way from there into the tiles' panels."""
 
 from collections import namedtuple
@@ -64,7 +64,7 @@ def stager(layout: Layout, size: int, stride: int, gap: int) -> Function:
 
     @inline
     def stage(cache: Any, row: int, count: int, soon: int, out: Pointer) -> None:
-        """Convert `count` rows, and ask memory for as many from the row `soon` on."""
+        """Convert `count` rows, and ask memory for as many from the element `soon` on."""
         source, ahead = cache.data + row * cache.stride, soon - row * cache.stride
         for _ in range(count):
             for at in range(0, size, STRIP):

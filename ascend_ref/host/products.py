@@ -1,7 +1,8 @@
-# Exported from notebooks/operators/09_products.md; last synced as 8171ee4c9e64.
+# Exported from notebooks/operators/09_products.md; last synced as 64739d47410c.
 """Matrix products: stage the rows, walk the panels tile by tile, scale and store the sums."""
 
 import functools
+from collections import namedtuple
 from typing import Any
 
 import torch
@@ -38,7 +39,6 @@ from ascend_ref.host.tiles import (
     Layout,
     multiplier,
     nibble_shift,
-    tile_rows,
 )
 from ascend_ref.host.vectors import floats, fma, splat, total
 
@@ -96,12 +96,37 @@ def fetch_scales(scales: Pointer, at: int, columns: int) -> None:
 
 
 @inline
-def finish(y: Vector, row_scale: Pointer, row: int, bias: Pointer, at: int, left: int) -> Vector:
-    if row_scale is not None:
-        y = y * row_scale[row]
-    if bias is not None:
-        y = y + load(bias + at, PANEL, left)
-    return y
+def plus(y: Vector, source: Pointer, at: int, left: int) -> Vector:
+    return y if source is None else y + load(source + at, PANEL, left)
+
+
+@inline
+def times(y: Vector, row_scale: Pointer, row: int) -> Vector:
+    return y if row_scale is None else y * row_scale[row]
+
+
+Ending = namedtuple(
+    "Ending", "out stride columns groups addend bias totals scale offset whole_bias row_scale"
+)
+
+
+@inline
+def settle(
+    end: Any, excess: int, sums: Pointer, earlier: Pointer, m: int, n: int, index: int
+) -> None:
+    """Deal with the sums of group `index`, for the cell at row m and column n."""
+    at, left, place = index * end.columns + n, end.columns - n, m * end.stride + n
+    y = rescale(
+        load(sums, PANEL), excess, end.totals, m * end.groups + index, end.whole_bias, end.scale,
+        end.offset, at, left,
+    )  # fmt: skip
+    if index:
+        y = y + load(earlier, PANEL)
+    if index + 1 < end.groups:
+        store(earlier, y)
+    else:
+        y = plus(times(y, end.row_scale, m), end.bias, n, left)
+        store(end.out + place, plus(y, end.addend, place, left), left)
 
 
 @primitive(lambda test, given, absent: absent if test == types.none else given)
@@ -133,6 +158,15 @@ def restorer(layout: Layout) -> Function:
     return restore
 
 
+@inline
+def chunking(size: int, passes: int, restored: bool, twin: bool) -> tuple[int, int]:
+    """The chunks of a panel of `size` bytes, and how far ahead of itself the walk fetches."""
+    if passes == 1:
+        return 1, AHEAD // 2 if twin else AHEAD
+    chunks = 1 if restored else 1 + size // (AHEAD * min(max(passes * passes // 3, 3), 64) + 1)
+    return chunks, size // chunks + AHEAD // 2
+
+
 @functools.cache
 def product_kernel(layout: Layout, inner: Layout) -> Kernel:
     """`inner` is the layout that the tiles read: the weight's own, or float32 once restored."""
@@ -149,21 +183,21 @@ def product_kernel(layout: Layout, inner: Layout) -> Kernel:
         early_offset: Pointer,
     ) -> None:  # fmt: skip
         sums, results, x = stack(BLOCK, kind), stack(BLOCK, "float32"), view(x, "int32")
-        (block, share), length = divmod(task, across), steps * growth
+        (block, own), length, twin = divmod(task, across), steps * growth, rows == 1
         top, groups = block * height, (length + group - 1) // group
         count, panels = min(height, rows - top), (columns + PANEL - 1) // PANEL
-        twin = rows == 1  # one row takes a panel from each half of the weight at once
-
         half, passes = (panels + 1) // 2 if twin else panels, (count + ROWS - 1) // ROWS
-        first, last = half * passes * share // across, half * passes * (share + 1) // across
-        chunks = 1
-        if passes > 1 and early_scale is None:
-            chunks += steps * step_bytes // (AHEAD * max(passes, 3) + 1)
-        chunk = (length + chunks - 1) // chunks
-        lead = AHEAD // 2 + (chunk * pitch if passes > 1 else 0 if twin else AHEAD // 2)
+        first, last = half * passes * own // across, half * passes * (own + 1) // across
+        chunks, lead = chunking(steps * step_bytes, passes, early_scale is not None, twin)
+        chunk, (each, extra) = (length + chunks - 1) // chunks, divmod(count, passes)
+        end = Ending(
+            out, out_stride, columns, groups, addend, bias, totals, scale, offset, whole_bias,
+            row_scale,
+        )  # fmt: skip
+
         for panel in range(first // passes, (last + passes - 1) // passes):
-            begin, end = max(first - panel * passes, 0), min(last - panel * passes, passes)
-            pace = (pitch - 1) // (max(end - begin, 1) * lines) + 1
+            turns = range(max(first - panel * passes, 0), min(last - panel * passes, passes))
+            pace = (pitch - 1) // (max(len(turns), 1) * lines) + 1
             packed = weights + panel * steps * size
             gap = half * steps * size if twin and panel + half < panels else 0
             restored = stack(room, "float32")
@@ -173,13 +207,14 @@ def product_kernel(layout: Layout, inner: Layout) -> Kernel:
                     packed, steps, early_group, early_scale, early_offset, columns, rest, restored
                 )
             start = either(early_scale, restored, packed)
+
             for edge in range(0, length, chunk):
-                brink = min(edge + chunk, length)
-                ahead = view(packed, "int8") + (lead + edge * pitch)
-                for turn in range(begin, end):
-                    row, tall = tile_rows(turn, count)
+                brink, ahead = min(edge + chunk, length), view(packed, "int8") + lead + edge * pitch
+                touched = range(edge // group, (brink + group - 1) // group)
+                for turn in turns:
+                    row, tall = turn * each + min(turn, extra), each + (turn < extra)
                     kept = row * PANEL if chunks > 1 else 0
-                    for index in range(edge // group, (brink + group - 1) // group):
+                    for index in touched:
                         step, stop = max(index * group, edge), min((index + 1) * group, length)
                         span = min(stop, brink) - step
                         multiply(
@@ -194,19 +229,7 @@ def product_kernel(layout: Layout, inner: Layout) -> Kernel:
                             if twin or m == top:
                                 fetch_scales(scale, index * columns + n, columns)
                                 fetch_scales(offset, index * columns + n, columns)
-                            y = rescale(
-                                load(sums + at, PANEL), excess, totals, m * groups + index,
-                                whole_bias, scale, offset, index * columns + n, columns - n,
-                            )  # fmt: skip
-                            if index:
-                                y = y + load(results + at, PANEL)
-                            if index + 1 < groups:
-                                store(results + at, y)
-                                continue
-                            y = finish(y, row_scale, m, bias, n, columns - n)
-                            if addend is not None:
-                                y = y + load(addend + (m * out_stride + n), PANEL, columns - n)
-                            store(out + (m * out_stride + n), y, columns - n)
+                            settle(end, excess, sums + at, results + at, m, n, index)
 
     return Kernel(run, (layout.name, inner.name))
 

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/07_rows.md; last synced as 24bf7909d796.
+# Exported from notebooks/operators/07_rows.md; last synced as 05503d660610.
 """Operators that treat each token's row by itself: norms, SwiGLU, rotation, the cache write."""
 
 import math
@@ -122,7 +122,6 @@ def npu_mrope(
 ) -> tuple[Tensor, Tensor]:
     angles = positions.contiguous(), cos_sin_cache.contiguous(), *cos_sin_cache.shape
     heads = head_size, rotary_mode == "interleave"
-
     query, key = with_rows(query), with_rows(key)
     outs, (rows, width) = (query.new_empty(query.shape), key.new_empty(key.shape)), query.shape
     sides = query, query.stride(0), outs[0], width, key, key.stride(0), outs[1], key.shape[1]

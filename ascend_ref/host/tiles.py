@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/08_packing.md; last synced as 05a6662237e4.
+# Exported from notebooks/operators/08_packing.md; last synced as e16f0d7f0056.
 """The inner loop of every matrix product: a few rows times one panel, summed in registers."""
 
 import functools
@@ -182,13 +182,6 @@ def tile(layout: Layout, rows: int, panels: int = 1) -> Function:
         copy(out, sums)
 
     return run
-
-
-@inline
-def tile_rows(turn: int, rows: int) -> tuple[int, int]:
-    """The first row of a tile, and its height, when the rows are dealt out evenly."""
-    each, extra = divmod(rows, (rows + ROWS - 1) // ROWS)
-    return turn * each + min(turn, extra), each + (turn < extra)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/10_attention.md; last synced as 8a2c7418a9d8.
+# Exported from notebooks/operators/10_attention.md; last synced as 5e068eff29c2.
 """Attention that reads the paged cache where it lies, for a whole mixed batch in one launch."""
 
 import functools
@@ -163,7 +163,7 @@ def npu_fused_infer_attention_score(
         longest = capacity
     rows, group, parts = tokens * query.shape[1], query.shape[1] // heads, ceil_div(longest, PART)
     tasks = (requests + tokens // (QUERIES // group)) * heads
-    split = tasks < 32 and rows <= 256 and parts > 1  # too few tasks to keep threads busy
+    split = tasks < 8 * torch.get_num_threads() and rows <= 256 and parts > 1  # idle threads
     workspace = query.new_empty(split * rows * parts * (size + 2 * PANEL), dtype=torch.float32)
     names = (f"{a}_antiquant_{b}" for a in ("key", "value") for b in ("scale", "offset"))
     arguments = (

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/12_reproducible.md; last synced as 7814ad80ac58.
+# Exported from notebooks/features/15_reproducible.md; last synced as 7814ad80ac58.
 """The options under which `VLLM_BATCH_INVARIANT=1` could not keep its promise."""
 
 from vllm import envs

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/12_reproducible.md; last synced as 29443f0c00d0.
+# Exported from notebooks/features/15_reproducible.md; last synced as 29443f0c00d0.
 """The torch operations whose result for one row cannot depend on the other rows."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as 219c36c78245.
+# Exported from notebooks/features/03_lora_serving.md; last synced as 219c36c78245.
 """Read a PEFT adapter, and refuse it unless every tensor in it will be applied as PEFT would."""
 
 import hashlib

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as b6cb3bb77a3d.
+# Exported from notebooks/features/03_lora_serving.md; last synced as b6cb3bb77a3d.
 """The adapters that a worker has read, and which of them each request is using."""
 
 from dataclasses import fields

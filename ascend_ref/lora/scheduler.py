@@ -1,4 +1,4 @@
-# Exported from notebooks/features/02_lora_serving.md; last synced as de927158dd70.
+# Exported from notebooks/features/03_lora_serving.md; last synced as de927158dd70.
 """vLLM's schedulers, taught to hear from the worker that an adapter failed or changed."""
 
 from dataclasses import dataclass, field

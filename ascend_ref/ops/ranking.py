@@ -1,4 +1,4 @@
-# Exported from notebooks/features/12_reproducible.md; last synced as 8b02d7b03903.
+# Exported from notebooks/features/15_reproducible.md; last synced as 8b02d7b03903.
 """The best tokens of each row, with ties that can be made not to depend on how many are wanted."""
 
 import torch

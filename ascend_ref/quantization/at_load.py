@@ -1,4 +1,4 @@
-# Exported from notebooks/features/10_rounding.md; last synced as b68c70d00213.
+# Exported from notebooks/features/12_rounding.md; last synced as b68c70d00213.
 """Quantize an ordinary checkpoint while it loads."""
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 6a9860bb9cd7.
+# Exported from notebooks/features/08_checkpoints.md; last synced as 6a9860bb9cd7.
 """What every format shares: its answers to vLLM, and the refusal of what we cannot read."""
 
 from abc import abstractmethod

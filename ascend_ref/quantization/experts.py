@@ -1,4 +1,4 @@
-# Exported from notebooks/features/11_stacked_experts.md; last synced as a46fcf0a8b22.
+# Exported from notebooks/features/14_stacked_experts.md; last synced as a46fcf0a8b22.
 """A layer of quantized experts: read each as a linear layer, and stack them for one product."""
 
 from collections import defaultdict

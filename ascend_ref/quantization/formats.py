@@ -1,4 +1,4 @@
-# Exported from notebooks/features/08_formats.md; last synced as 8022ce328c1e.
+# Exported from notebooks/features/09_formats.md; last synced as 8022ce328c1e.
 """The formats that name themselves in config.json: AWQ, GPTQ, FP8 and compressed-tensors."""
 
 import re

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/09_quantized_cache.md; last synced as 8c3025e175ae.
+# Exported from notebooks/features/11_quantized_cache.md; last synced as 8c3025e175ae.
 """Paged attention over a cache of int8 keys and values, with a fixed scale for each channel."""
 
 from itertools import groupby, pairwise

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/09_loading.md; last synced as 0eed72d1c6a1.
+# Exported from notebooks/features/10_loading.md; last synced as 0eed72d1c6a1.
 """Find a checkpoint's format, load it, and say which file is at fault when that fails."""
 
 from collections.abc import Generator

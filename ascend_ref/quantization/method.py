@@ -1,4 +1,4 @@
-# Exported from notebooks/features/09_loading.md; last synced as 01505a0c8172.
+# Exported from notebooks/features/10_loading.md; last synced as 01505a0c8172.
 """What vLLM calls a quantization method: it collects a layer's tensors, then multiplies."""
 
 from collections import defaultdict

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as 6c192c692f1a.
+# Exported from notebooks/features/08_checkpoints.md; last synced as 6c192c692f1a.
 """Checkpoints of msModelSlim, Huawei's own quantizer."""
 
 import json

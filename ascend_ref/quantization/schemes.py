@@ -1,4 +1,4 @@
-# Exported from notebooks/features/06_quantization.md; last synced as 54a35b142fc1.
+# Exported from notebooks/features/07_quantization.md; last synced as 54a35b142fc1.
 """The ways to multiply by a quantized weight. Only these call the integer operators."""
 
 from collections.abc import Sequence

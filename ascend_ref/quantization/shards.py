@@ -1,4 +1,4 @@
-# Exported from notebooks/features/11_shares.md; last synced as 3ba4b40e4361.
+# Exported from notebooks/features/13_shares.md; last synced as 3ba4b40e4361.
 """Cut a quantized weight down to one rank's share of it."""
 
 import math

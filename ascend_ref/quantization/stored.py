@@ -1,4 +1,4 @@
-# Exported from notebooks/features/07_checkpoints.md; last synced as a7ce223b1e05.
+# Exported from notebooks/features/08_checkpoints.md; last synced as a7ce223b1e05.
 """A layer's tensors as a checkpoint stores them, checked as they are taken."""
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/06_quantization.md; last synced as 96e77b1b8fae.
+# Exported from notebooks/features/07_quantization.md; last synced as 96e77b1b8fae.
 """One plain form for a quantized weight, whichever file it came from."""
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/03_speculation.md; last synced as d5e66fa9d6a5.
+# Exported from notebooks/features/04_speculation.md; last synced as d5e66fa9d6a5.
 """How many drafts pay, judged from a request's recent luck and the size of the batch."""
 
 MEMORY = 0.92  # the weight that the record keeps at each judged token

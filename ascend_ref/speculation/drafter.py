@@ -1,4 +1,4 @@
-# Exported from notebooks/features/03_speculation.md; last synced as d5222fa2c67e.
+# Exported from notebooks/features/04_speculation.md; last synced as d5222fa2c67e.
 """What every way of guessing tokens has in common."""
 
 from abc import ABC, abstractmethod

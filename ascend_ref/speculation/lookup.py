@@ -1,4 +1,4 @@
-# Exported from notebooks/features/04_lookup_drafters.md; last synced as 9758133e9d68.
+# Exported from notebooks/features/05_lookup_drafters.md; last synced as 9758133e9d68.
 """Drafters that copy: they find the latest tokens in earlier text, and guess what followed."""
 
 from array import array

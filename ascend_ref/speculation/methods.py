@@ -1,4 +1,4 @@
-# Exported from notebooks/features/03_speculation.md; last synced as d3f6e5c34cfb.
+# Exported from notebooks/features/04_speculation.md; last synced as d3f6e5c34cfb.
 """The speculative methods that are built, and the options that each one honours."""
 
 from dataclasses import fields

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/05_model_drafters.md; last synced as 528b2f16638c.
+# Exported from notebooks/features/06_model_drafters.md; last synced as 528b2f16638c.
 """Drafters that are models: a small relative of the target, or an EAGLE head on top of it."""
 
 from abc import abstractmethod

@@ -1,4 +1,4 @@
-# Exported from notebooks/features/03_speculation.md; last synced as 01317057efdb.
+# Exported from notebooks/features/04_speculation.md; last synced as 01317057efdb.
 """Between two steps: judge the last guesses, make new ones, and tell the scheduler."""
 
 from weakref import WeakKeyDictionary

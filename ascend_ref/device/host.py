@@ -1,9 +1,8 @@
-# Exported from notebooks/devices/01_devices.md; last synced as fa3564b12d6d.
+# Exported from notebooks/devices/01_devices.md; last synced as dfe8d1024823.
 """The CPU, made to behave like a card."""
 
 import ctypes
 import math
-import mmap
 import os
 import tempfile
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import torch
 from ascend_ref import ops
 from ascend_ref.device.base import Device, Graph, Storages
 from ascend_ref.host.cpu import CPU
+from ascend_ref.host.discard import discard
 from ascend_ref.host.graph import HostGraph, Pool
 from ascend_ref.host.packing import PackedWeight
 from ascend_ref.host.pages import huge_pages
@@ -138,13 +138,3 @@ class HostDevice(Device):
 
 def contents(storage: torch.UntypedStorage) -> "ctypes.Array[ctypes.c_char]":
     return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-
-
-def discard(address: int, size: int) -> None:
-    """Zero a range of memory. The pages at its two ends may be shared, so only the others go."""
-    head = min(-address % mmap.PAGESIZE, size)
-    tail = (size - head) % mmap.PAGESIZE
-    ctypes.memset(address, 0, head)
-    ctypes.memset(address + size - tail, 0, tail)
-    pages = ctypes.c_void_p(address + head), ctypes.c_size_t(size - head - tail)
-    ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)

@@ -1,8 +1,7 @@
-# Exported from notebooks/devices/04_emulator.md; last synced as 1127c3d1e6ac.
+# Exported from notebooks/devices/04_emulator.md; last synced as 72af1b5ceafd.
 """The numbers that the placeholder kernels leave out, computed on CPU views of the same memory."""
 
 import ctypes
-import mmap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -12,9 +11,9 @@ import torch
 
 from ascend_ref import ops
 from ascend_ref.emulator.errors import EmulatorError
+from ascend_ref.host.discard import discard
 
 Function = Callable[..., Any]
-LIBC = ctypes.CDLL(None)
 PRODUCTS = {f"{name}.default" for name in ("matmul", "mm", "addmm", "bmm", "baddbmm")}
 
 
@@ -51,15 +50,10 @@ def on_host(value: Any) -> Any:
 
 def clear(tensor: torch.Tensor) -> None:
     """Zero a view of the card's memory, leaving whole pages untouched until they are used."""
-    start = -tensor.data_ptr() % mmap.PAGESIZE
-    length = (tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if length < 1 << 20 or not tensor.is_contiguous():
+    if tensor.nbytes < 1 << 20 or not tensor.is_contiguous():
         tensor.zero_()
-        return
-    memory = tensor.view(-1).view(torch.uint8)
-    memory[:start] = memory[start + length :] = 0
-    address = ctypes.c_void_p(tensor.data_ptr() + start)
-    LIBC.madvise(address, ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+    else:
+        discard(tensor.data_ptr(), tensor.nbytes)
 
 
 def with_seed(function: Function, seed: int) -> Function:

@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/15_expert_kernels.md; last synced as 2d9e9296e5e5.
+# Exported from notebooks/operators/15_expert_kernels.md; last synced as 74aeb0af633c.
 """The grouped product: the dense product's own machine code, called once for each busy expert."""
 
 from collections.abc import Sequence
@@ -39,7 +39,9 @@ class PackedExperts(PackedWeight):
         return torch.stack([matrix.T if turned else matrix for matrix in each])
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         target = args[0]
         if func is not torch.ops.aten.copy_.default or not isinstance(target, cls):
             return super().__torch_dispatch__(func, _, args, kwargs)

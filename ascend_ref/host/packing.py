@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/08_packing.md; last synced as 0442d524c262.
+# Exported from notebooks/operators/08_packing.md; last synced as e6761002df78.
 """Weights laid out in panels: the host's counterpart of the card's NZ format."""
 
 import math
@@ -121,7 +121,9 @@ class PackedWeight(Tensor):
         return matrix.clone(memory_format=torch.contiguous_format)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             with torch.inference_mode(first.is_inference()):

@@ -1,6 +1,7 @@
-# Exported from notebooks/engine/08_worker.md; last synced as 87a5ad1b2ab8.
+# Exported from notebooks/engine/08_worker.md; last synced as 53eb392c6609.
 """The object that vLLM's executor talks to. It owns a device, a model and a runner."""
 
+import gc
 from typing import cast
 
 import torch
@@ -145,6 +146,10 @@ class Worker(WorkerBase):
 
     def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
         cast(pooling.PoolingRunner, self.runner).late.release_queries(query_keys)
+
+    def shutdown(self) -> None:
+        self.vllm_config.compilation_config.static_forward_context.clear()
+        gc.unfreeze()
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self.library.load(lora_request)

@@ -235,8 +235,10 @@ def test_a_schedule_by_batch_size_is_followed():
         assert bool(counts.drafted) == (batch == 4)
 
 
-def test_lookup_backs_off_and_returns():
+def test_lookup_backs_off_and_returns(monkeypatch):
     llm = lookup("suffix")
+    # On the widest CPUs a row is so cheap that drafts pay even when one in twelve is right.
+    monkeypatch.setattr(worker(llm).hardware, "row_cost", 0.2)
     noise = SamplingParams(
         seed=7, temperature=2, max_tokens=300, allowed_token_ids=list(range(50, 62))
     )

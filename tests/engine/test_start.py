@@ -19,6 +19,33 @@ def test_import_is_light():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+GONE = """
+import gc, weakref
+from vllm import LLM
+from ascend_ref.worker import Worker
+from tools.tiny import ENGINE, tiny_model, worker
+try:
+    LLM(tiny_model(), **ENGINE | {"kv_cache_memory_bytes": 1 << 17, "enforce_eager": True})
+except ValueError:
+    pass
+else:
+    raise SystemExit("a cache too small for one request was accepted")
+gc.collect()
+gc.unfreeze()  # to see what could not be collected
+assert not [each for each in gc.get_objects() if issubclass(type(each), Worker)]
+llm = LLM(tiny_model(), **ENGINE)
+held = weakref.ref(worker(llm).attention[0].keys), weakref.ref(llm.apply_model(lambda m: m)[0])
+del llm
+gc.collect(), gc.collect()
+assert [each() is None for each in held] == [True, True]
+"""
+
+
+def test_an_engine_that_failed_or_was_deleted_keeps_no_memory():
+    """In a process of its own, since a shutdown ends the process groups of every engine."""
+    subprocess.run([sys.executable, "-c", GONE], check=True)
+
+
 @pytest.mark.parametrize(
     ("wanted", "files", "name"),
     [

@@ -62,7 +62,7 @@ from ascend_ref.host import compiler, tiles
 for layout in (tiles.BFLOAT16, tiles.W8A8, tiles.FLOAT32):
     run = tiles.tile(layout, 6)
     def task(steps, x, weights, out):
-        run(x, 4096, 1, weights, 0, steps, out, False, weights, 64)
+        run(x, 4096, weights, 0, steps, out, False, weights, 64)
     module = compiler.translate(task, (torch.int32, layout.stored, getattr(torch, layout.sums)))
     print(compiler.target_machine().emit_assembly(module), "END")
 """

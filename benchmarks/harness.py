@@ -55,6 +55,8 @@ class Process:
             "PYTHONPATH": str(ROOT),
             "PATH": f"{contender.home / 'bin'}:{os.environ['PATH']}",
         }
+        if contender.home == peers.VLLM_CPU:  # or two vLLMs would replace each other's records
+            environment["VLLM_CACHE_ROOT"] = str(contender.home / "cache")
         if contender.cold:
             environment |= {"XDG_CACHE_HOME": self.scratch.name, "HF_HOME": HF_HOME}
         module = f"benchmarks.workers.{contender.worker}"

@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/07_runner.md; last synced as 26765699b8db.
+# Exported from notebooks/engine/07_runner.md; last synced as 0fde9cbee984.
 """One step's traffic between the host and the device: one upload, and one wait."""
 
 from collections.abc import Callable
@@ -36,16 +36,19 @@ class Transfer:
 
     def send(self) -> None:
         """Start the upload of everything staged, without waiting for it."""
-        self.pinned = torch.empty(self.words, dtype=torch.int32, pin_memory=self.device.pins_memory)
+        self.pinned = self.landing(self.words, dtype=torch.int32)
         target = self.pinned.numpy()
         for start, words in self.staged:
             target[start : start + len(words)] = words
         self.uploaded = self.pinned.to(self.device.type, non_blocking=True)
 
+    def landing(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        """Memory that a download can reach without waiting."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.device.pins_memory)
+
     def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
         """Start a download. Its result may be read only after `close` and `wait`."""
-        target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.device.pins_memory)
-        return target.copy_(tensor, non_blocking=True)
+        return self.landing(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
 
     def sequel(self) -> "Transfer":
         """A further upload, for what became known too late. It ends with this one."""

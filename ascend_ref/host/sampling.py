@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/11_sampling.md; last synced as 12c94d464f82.
+# Exported from notebooks/operators/11_sampling.md; last synced as 14f64e55dc61.
 """From a row of logits to a token, in a few passes and with no sort."""
 
 import math
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ascend_ref.host.compiler import Kernel
 from ascend_ref.host.launch import launch
+from ascend_ref.host.rows import with_rows
 from ascend_ref.host.simd import STRIP, Pointer, Vector, inline, load, routine, stack, store
 from ascend_ref.host.vectors import exp, first_true, largest, maximum, minimum, splat, total, where
 
@@ -141,3 +142,43 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = 
     p, k = (None if limit is None else limit.contiguous() for limit in (p, k))
     launch(filter_row, rows, logits.contiguous(), size, p, k, weights, weights.shape[1], out)
     return out
+
+
+@Kernel
+def forbid_row(row: int, logits: Pointer, gap: int, size: int, masks: Pointer, words: int) -> None:
+    logits, lanes = logits + row * gap, stack(32, "int32")
+    for lane in range(32):
+        lanes[lane] = lane
+    for start in range(0, size, 32):
+        allowed = masks[row * words + start // 32] >> load(lanes, 32) & 1
+        values = load(logits + start, 32, size - start)
+        store(logits + start, where(allowed > 0, values, -math.inf), size - start)
+
+
+def forbid(logits: Tensor, masks: Tensor) -> Tensor:
+    rows, size = logits.shape
+    launch(forbid_row, rows, logits, logits.stride(0), size, masks.contiguous(), masks.shape[1])
+    return logits
+
+
+@Kernel
+def stand_row(
+    row: int, logits: Pointer, gap: int, size: int, chosen: Pointer, ranks: Pointer,
+    peaks: Pointer, spreads: Pointer,
+) -> None:  # fmt: skip
+    logits, count, mass = logits + row * gap, splat(0.0, STRIP), splat(0.0, STRIP)
+    peak, own = logits[first_maximum(logits, size)], logits[min(max(chosen[row], 0), size - 1)]
+    for start in range(0, size, STRIP):
+        values = strip(logits, start, size)
+        count, mass = where(values >= own, count + 1.0, count), mass + exp(values - peak)
+    ranks[row], peaks[row], spreads[row] = min(total(count), size), peak, math.log(total(mass))
+
+
+def standing(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    (rows, size), logits = logits.shape, with_rows(logits)
+    ranks = logits.new_empty(rows, dtype=torch.int32)
+    peaks, spreads = logits.new_empty((2, rows, 1), dtype=torch.float32)
+    launch(
+        stand_row, rows, logits, logits.stride(0), size, chosen.contiguous(), ranks, peaks, spreads
+    )
+    return ranks, peaks, spreads

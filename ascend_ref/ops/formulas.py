@@ -1,10 +1,12 @@
-# Exported from notebooks/operators/02_formulas.md; last synced as 211204c64107.
+# Exported from notebooks/operators/02_formulas.md; last synced as 3c215c99fc2f.
 """What each operator computes, in plain torch: slow, and the oracle for hosts and cards alike."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -162,6 +164,22 @@ def draw(logits: Tensor, uniform: Tensor) -> Tensor:
     totals = torch.where(weights > 0, weights.cumsum(-1), -1.0)
     reached = totals >= uniform.unsqueeze(1) * totals.amax(-1, keepdim=True)
     return argmax(reached.to(logits.dtype))
+
+
+@cache
+def single_bits(device: torch.device) -> Tensor:
+    return torch.from_numpy(np.int32(1) << np.arange(32, dtype=np.int32)).to(device)
+
+
+def forbid(logits: Tensor, masks: Tensor) -> Tensor:
+    forbidden = (masks[:, :, None] & single_bits(logits.device)) == 0
+    return logits.masked_fill_(forbidden.flatten(1)[:, : logits.shape[1]], -torch.inf)
+
+
+def standing(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    ranks = (logits >= logits.gather(1, chosen[:, None])).sum(dim=1, dtype=torch.int32)
+    peak = logits.amax(1, keepdim=True).float()
+    return ranks, peak, (logits - peak).exp_().sum(1, keepdim=True).log_()
 
 
 def to_int8(x: Tensor) -> Tensor:

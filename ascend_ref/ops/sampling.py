@@ -1,4 +1,4 @@
-# Exported from notebooks/operators/11_sampling.md; last synced as 418af9140416.
+# Exported from notebooks/operators/11_sampling.md; last synced as 60e220f7517c.
 """Contracts of the operators that turn logits into tokens."""
 
 import torch
@@ -43,3 +43,21 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = 
     if k is not None:
         require(k.shape == (rows,) and k.dtype == torch.int32, "k is int32 [B]")
         require(within(k, 1, min(vocabulary, 1024) + 1), "k is 1 to 1024, within the vocabulary")
+
+
+@operator(formulas.forbid, sampling.forbid, card=formulas.forbid)
+def forbid(logits: Tensor, masks: Tensor) -> None:
+    """Returns the logits, changed in place to minus infinity wherever their bit is clear."""
+    check_logits(logits)
+    require(logits.stride(1) == 1, "each row of logits is contiguous")
+    require(masks.dtype == torch.int32 and masks.ndim == 2, "masks are an int32 matrix")
+    require(len(masks) == len(logits), "there is a mask for each row")
+    require(32 * masks.shape[1] >= logits.shape[1], "there is a bit for each token")
+
+
+@operator(formulas.standing, sampling.standing, card=formulas.standing)
+def standing(logits: Tensor, chosen: Tensor) -> None:
+    """Returns each chosen token's int32 rank, and each row's float32 peak and spread `[B, 1]`."""
+    check_logits(logits)
+    require(chosen.dtype == torch.int64 and chosen.shape == logits.shape[:1], "ids are int64 [B]")
+    require(within(chosen, 0, logits.shape[1]), "the chosen tokens are inside the vocabulary")

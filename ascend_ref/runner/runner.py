@@ -1,4 +1,4 @@
-# Exported from notebooks/engine/07_runner.md; last synced as 6708b7bef4cf.
+# Exported from notebooks/engine/07_runner.md; last synced as b9c82fb47e08.
 """The loop of one step: follow the scheduler, launch the model, sample."""
 
 from array import array
@@ -105,7 +105,7 @@ class Runner:
         prepared = self.prepare(shares, transfer, bank)
         routes = self.router.route(bank, shares, prepared.batch.size, transfer)
         plan = self.sampler.plan(rows, self.requests, transfer)
-        scores = PromptScores(shares, transfer, self.sampler.mode)
+        scores = PromptScores(shares, transfer, self.sampler.mode, self.sampler.vocab)
         picked = None if len(rows) == size else transfer.stage(picks)
         transfer.send()
 

@@ -1,14 +1,12 @@
-# Exported from notebooks/features/01_structured_outputs.md; last synced as 1d16e308182c.
+# Exported from notebooks/features/01_structured_outputs.md; last synced as 6c74d50e2145.
 """Structured outputs: forbid, on the device, the tokens that a request's grammar rejects."""
-
-from functools import cache
 
 import numpy as np
 import numpy.typing as npt
-import torch
 from torch import Tensor
 from vllm.v1.core.sched.output import GrammarOutput
 
+from ascend_ref import ops
 from ascend_ref.device.transfer import Transfer
 from ascend_ref.requests import Share
 
@@ -27,15 +25,9 @@ def align(shares: list[Share], grammar: GrammarOutput) -> npt.NDArray[np.int32]:
     return aligned
 
 
-@cache
-def single_bits(device: torch.device) -> Tensor:
-    return torch.from_numpy(np.int32(1) << np.arange(32, dtype=np.int32)).to(device)
-
-
 def apply_grammar(
     logits: Tensor, shares: list[Share], grammar: GrammarOutput, transfer: Transfer
 ) -> None:
     packed = transfer.stage(align(shares, grammar))
     transfer.send()
-    forbidden = (packed()[:, :, None] & single_bits(logits.device)) == 0
-    logits.masked_fill_(forbidden.flatten(1)[:, : logits.shape[1]], -torch.inf)
+    ops.forbid(logits, packed())

@@ -1,4 +1,4 @@
-# Exported from notebooks/devices/07_selfcheck.md; last synced as 0051f107bf4d.
+# Exported from notebooks/devices/07_selfcheck.md; last synced as ef6ae4d603ed.
 """The calls that selfcheck makes: first those that Huawei's pages leave in doubt, then the rest."""
 
 from collections.abc import Sequence
@@ -141,6 +141,15 @@ def draw(side: Side) -> Any:
     return side(ops.draw, logits(side), side.tensor([0.1, 0.3, 0.5, 0.7], torch.float32))
 
 
+def forbid(side: Side) -> Any:
+    masks = side.between(-(2**31), 2**31, 4, -(-VOCABULARY // 32), dtype=torch.int32)
+    return side(ops.forbid, side.normal(4, VOCABULARY), masks)
+
+
+def standing(side: Side) -> Any:
+    return side(ops.standing, side.normal(4, VOCABULARY), side.tensor([0, 5, 9, 77], torch.int64))
+
+
 def int8_product(side: Side, by_token: bool) -> Any:
     """The product gets integers of its own, so a step of rounding before it is not its error."""
     x = side.between(-128, 128, 33, HIDDEN, dtype=torch.int8)
@@ -266,6 +275,8 @@ ORDINARY: dict[str, Program] = {
     "argmax": lambda side: side(ops.argmax, logits(side)),
     "top-k and top-p": top_k_top_p,
     "draw": draw,
+    "grammar mask": forbid,
+    "rank and normalising sum": standing,
     "quantize: static": quantize,
     "quantize: by token": lambda side: side(ops.npu_dynamic_quant, side.normal(33, HIDDEN)),
     "W8A8 product: static": partial(int8_product, by_token=False),

@@ -98,6 +98,21 @@ def test_argmax_takes_the_first_maximum(dtype):
         assert torch.equal(ops.argmax(logits), formulas.argmax(logits))
 
 
+@every_dtype
+def test_forbid_and_standing(dtype):
+    for size in (*WIDTHS, 5000):
+        padded, words = normal((9, 3 + size), dtype, 4), -(-size // 32)
+        masks = fenced(torch.randint(-(2**31), 2**31, (9, words), dtype=torch.int32))
+        masks[:, 0] |= 1
+        bits = [[word >> bit & 1 for word in row for bit in range(32)] for row in masks.tolist()]
+        expected = padded.clone()
+        expected[:, 3:][torch.tensor(bits)[:, :size] == 0] = -torch.inf
+        logits = ops.forbid(padded[:, 3:], masks)
+        assert torch.equal(padded, expected)
+        _, peak, spread = agrees(ops.standing, logits, torch.randint(size, (9,)))
+        torch.testing.assert_close(peak + spread, logits.float().logsumexp(1, keepdim=True))
+
+
 @pytest.mark.parametrize("draw", [ops.draw, formulas.draw], ids=["host", "formula"])
 def test_draw_inverts_the_distribution(draw):
     for size in (*WIDTHS, 5000):

@@ -66,8 +66,8 @@ def profile(contenders: list[str]) -> list[Row]:
     """The races, and the rows of other suites that are nearest to their targets."""
     rows = [race(name, work, contenders, "profiled") for name, work in RACES.items()]
     others = {row.name: row for row in features([]) + families(["bf16"])}
-    for name, trial in (("lora32", 1), ("suffix-editing", 1), ("embeddings-2", 0)):
-        contender, work = others[name].trials[trial]
+    for name in ("lora1", "lora32", "suffix-editing", "eagle", "embeddings-2"):
+        contender, work = others[name].trials[name != "embeddings-2"]  # ours, with the feature
         rows.append(Row(name, others[name].label, [(f"{contender}+profiled", work)]))
     return rows
 

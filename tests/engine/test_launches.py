@@ -1,10 +1,14 @@
 """What one step asks of a card, counted where the real torch_npu calls into CANN."""
 
+from itertools import cycle
+
 import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from ascend_ref import emulator
+from tools.adapters import tiny_adapter
+from tools.drafting import acceptance
 from tools.tiny import engine, random_prompt, tiny_model
 
 pytestmark = pytest.mark.emulator_only
@@ -27,14 +31,16 @@ EVERYTHING = {
 }
 
 
-def decode_step(llm, batch, **options):
+def decode_step(llm, batch, adapters=(None,), later=0, **options):
     """The counts of one step in the middle of a generation."""
     core, names = llm.llm_engine, [f"r{index}" for index in range(batch)]
-    for name in names:
+    for name, adapter in zip(names, cycle(adapters)):
         params = SamplingParams(max_tokens=500, ignore_eos=True, **{"temperature": 0, **options})
-        core.add_request(name, {"prompt_token_ids": random_prompt(3)}, params)
+        core.add_request(name, {"prompt_token_ids": random_prompt(3)}, params, lora_request=adapter)
     while len(core.step()) < batch:  # a grammar is compiled in the background
         assert core.has_unfinished_requests()
+    for _ in range(later):
+        core.step()
     with emulator.count() as counts:
         core.step()
     core.abort_request(names)
@@ -70,6 +76,26 @@ def test_a_grammar_adds_one_upload_at_any_batch_size():
         for batch in (2, 7)
     )
     assert (many.uploads, many.waits, many.launches) == (2, 1, one.launches)
+
+
+def test_adapters_add_nothing_for_more_requests():
+    llm = engine(enable_lora=True, max_loras=2, max_lora_rank=8)
+    adapters = [tiny_adapter(tiny_model(), seed=seed) for seed in (1, 2)]
+    one, many = (decode_step(llm, batch, adapters) for batch in (2, 7))
+    assert (many.replays, many.uploads, many.waits, many.launches) == (1, 1, 1, one.launches)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_drafts_add_nothing_for_more_requests(method):
+    """The text repeats one token and the number of drafts is fixed, so every step has some."""
+    own = {"model": tiny_model()} if method == "draft_model" else {"prompt_lookup_min": 1}
+    drafting = {"method": method, "num_speculative_tokens": 2, **own}
+    drafting["num_speculative_tokens_per_batch_size"] = [(1, 64, 2)]
+    llm = engine(speculative_config=drafting, disable_log_stats=False)
+    with acceptance(llm) as drafts:
+        one, many = (decode_step(llm, batch, later=8, allowed_token_ids=[50]) for batch in (2, 7))
+    assert drafts.drafted > 7 * 8
+    assert (many.uploads, many.waits, many.launches) == (one.uploads, one.waits, one.launches)
 
 
 def test_a_step_is_launched_before_the_last_one_is_waited_for():

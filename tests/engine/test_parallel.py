@@ -56,6 +56,14 @@ def products_while(llm, action):
     return llm.collective_rpc(end)
 
 
+def alive(process):
+    """vLLM kills a worker that is stuck in a collective, and does not reap it."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def assert_a_killed_worker_ends(llm, rank):
     """Nothing here is timed: without vLLM's monitor, the wait would end in another error."""
     workers = [psutil.Process(pid) for pid in llm.collective_rpc(lambda _: psutil.Process().pid)]
@@ -66,7 +74,10 @@ def assert_a_killed_worker_ends(llm, rank):
         with pytest.raises(Exception, match=r"failed|cancelled|EngineCore") as failure:
             running.result()
     assert not isinstance(failure.value, TimeoutError)
-    assert not psutil.wait_procs(workers, timeout=60)[1]
+    deadline = time.monotonic() + 60
+    while any(map(alive, workers)):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 @emulated

@@ -21,7 +21,7 @@ from tools.adapters import check_adapters, request_for, tiny_adapter
 from tools.oracle import TOLERANCE, check, generate, greedy, reference, worst_error
 from tools.pictures import check_pictures, noise, tiny_vision_model
 from tools.ranks import Ranks
-from tools.tiny import ENGINE, engine, random_prompt, scratch, tiny_model, worker
+from tools.tiny import ENGINE, engine, finest, random_prompt, scratch, tiny_model, worker
 
 emulated, thorough = pytest.mark.emulated, pytest.mark.thorough
 PROMPTS = [random_prompt(5), random_prompt(140)]
@@ -253,7 +253,7 @@ def test_every_checkpoint_format_sleeps_and_reloads(name):
 )
 def test_other_kinds_of_layer(family):
     first, second = (tiny_model(family, seed, **FAMILIES[family]) for seed in (0, 1))
-    llm = engine(first, **OWN)
+    llm = engine(first, dtype=finest("bfloat16" if family == "gemma3_text" else "float16"), **OWN)
     assert_sleeps(llm)
     for part in range(3):  # each takes some shards of a fused layer, and some of the experts
         llm.apply_model(lambda model, part=part: model.load_weights(tensors(second)[part::3]))
